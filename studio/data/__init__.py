@@ -1,0 +1,1 @@
+"""Files become examples, and examples become tokens with a loss mask and an audit."""

@@ -1,0 +1,17 @@
+"""Failures that users are meant to read. Each message names the cause and the fix."""
+
+
+class TuneloftError(Exception):
+    """Something went wrong that is not the input's fault. The command line exits with 1."""
+
+
+class InputError(TuneloftError):
+    """A file, a setting or a name has to change. The command line exits with 2."""
+
+
+class NotFoundError(InputError):
+    """No run, dataset or export has that id."""
+
+
+class ConflictError(InputError):
+    """The request is fine, but not in the state that things are in now."""

@@ -1,0 +1,1 @@
+"""What this machine can train on, and how full it is."""

@@ -1,0 +1,1 @@
+"""The queue: starts workers and follows what they report."""

@@ -1,0 +1,1 @@
+"""Recipe, model shape, row lengths and hardware in; a plan out. Pure functions."""

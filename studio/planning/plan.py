@@ -1,0 +1,67 @@
+"""What the planner decides, in the form that pages, the command line and the worker read."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from ..hardware.device import Device
+from ..recipe import Method, Precision
+
+
+class Learning(BaseModel):
+    """The settings that change the result, with nothing left empty."""
+
+    batch_size: int
+    total_steps: int
+    epochs: float
+    learning_rate: float
+    eval_steps: int
+
+
+class Execution(BaseModel):
+    """How one method would run on the device, and what that would cost."""
+
+    method: Method
+    engine: Literal["tuned", "stock"]
+    precision: Precision
+    token_budget: int
+    checkpointed_layers: int
+    compile: bool
+    # Bytes at the peak, by what holds them, in the order of a stacked bar.
+    memory: dict[str, int]
+    peak_bytes: int
+    fits: bool
+    disk_bytes: int
+    seconds: float
+    # The part of `seconds` spent in training steps, before any correction from past runs.
+    step_seconds: float
+
+
+class Choice(BaseModel):
+    """A value that the studio chose, or an override's cost. `setting` is a Recipe field."""
+
+    setting: str
+    value: str
+    reason: str
+
+
+class Note(BaseModel):
+    text: str
+    level: Literal["info", "warning"] = "info"
+    # Recipe changes that would put it right.
+    fix: dict[str, Any] | None = None
+
+
+class Plan(BaseModel):
+    device: Device
+    # True for a card that this machine does not have.
+    hypothetical: bool
+    available_bytes: int
+    learning: Learning
+    execution: Execution
+    # Full, LoRA and QLoRA side by side, the chosen one among them.
+    methods: list[Execution]
+    choices: list[Choice]
+    notes: list[Note]
+    # Why the run cannot start, with the nearest thing that could.
+    refusal: Note | None

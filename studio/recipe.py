@@ -1,0 +1,239 @@
+"""The Recipe: everything a user says about a run. The form, YAML, the API and the worker all use it."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+
+from .errors import InputError
+
+Method = Literal["lora", "qlora", "full"]
+Precision = Literal["bf16", "fp16", "fp32"]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
+
+MAX_RECIPE_BYTES = 1_000_000
+
+
+class Recipe(BaseModel):
+    """A setting left empty is chosen by the studio, which says why."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    name: str | None = Field(None, max_length=120, title="Name", description="What to call this run.")
+
+    model: Name = Field(title="Model", description="A Hugging Face Hub id, or a folder on this machine.")
+    revision: Name | None = Field(
+        None, title="Revision", description="A branch, tag or commit on the Hub. The latest by default."
+    )
+    trust_remote_code: bool = Field(
+        False,
+        title="Run the model's own code",
+        description="Some models ship Python code. Allow it only if you trust the publisher.",
+    )
+    start_from: Name | None = Field(
+        None, title="Start from", description="The id of a finished run whose result this run trains further."
+    )
+
+    dataset: Name = Field(title="Dataset", description="A file, a Hub id, or the id of an uploaded dataset.")
+    dataset_config: Name | None = Field(
+        None, title="Hub config", description="Which subset of a Hub dataset to read, if it has several."
+    )
+    dataset_split: Name | None = Field(
+        None, title="Hub split", description="Which split of a Hub dataset to read. `train` by default."
+    )
+    eval_dataset: Name | None = Field(
+        None, title="Evaluation dataset", description="Rows to judge the run on, instead of a held-out share."
+    )
+    system: str | None = Field(
+        None, title="System template", description="Standing instructions. May name columns, as in `{topic}`."
+    )
+    prompt: str | None = Field(
+        None, title="Prompt template", description="What the user says, as in `Quote about: {tags}`."
+    )
+    answer: str | None = Field(
+        None, title="Answer template", description="What the model should reply, as in `{quote} - {author}`."
+    )
+    task: Literal["sft", "text"] | None = Field(
+        None,
+        title="Task",
+        description="`sft` learns answers and `text` learns prose. From the data by default.",
+    )
+    train_on: Literal["answers", "everything"] = Field(
+        "answers", title="Train on", description="Learn only the replies, or the prompts as well."
+    )
+    thinking: bool | None = Field(
+        None, title="Thinking", description="Whether the model reasons before it answers, where it can."
+    )
+    special_tokens: list[Name] = Field(
+        [],
+        max_length=1000,
+        title="New special tokens",
+        description="Markers to add and train, as in `<sql>`.",
+    )
+    max_length: int = Field(
+        2048, ge=8, le=1_048_576, title="Maximum length", description="Rows are cut after this many tokens."
+    )
+    holdout: float = Field(
+        0.05,
+        ge=0,
+        le=0.5,
+        title="Held-out share",
+        description="Rows kept aside to judge the run. 0 for none.",
+    )
+
+    method: Literal["auto", "lora", "qlora", "full"] = Field(
+        "auto",
+        title="Method",
+        description="LoRA trains a small add-on. QLoRA does so on a 4-bit model, in less memory. "
+        "Full changes every weight.",
+    )
+    lora_rank: int = Field(
+        16, ge=1, le=1024, title="LoRA rank", description="The add-on's size. Higher can learn more."
+    )
+    lora_alpha: float | None = Field(
+        None, gt=0, title="LoRA alpha", description="The add-on's strength. Equal to the rank by default."
+    )
+    lora_dropout: float = Field(
+        0.0,
+        ge=0,
+        lt=1,
+        title="LoRA dropout",
+        description="Share of inputs hidden at random, against memorising.",
+    )
+    target_modules: list[Name] = Field(
+        [],
+        title="Target modules",
+        description="Projections that get an add-on, as in `q_proj`. All by default.",
+    )
+
+    learning_rate: float | None = Field(
+        None, ge=0, le=1, title="Learning rate", description="How far each step moves the weights."
+    )
+    schedule: Literal["linear", "cosine", "constant"] = Field(
+        "linear", title="Schedule", description="How the learning rate falls over the run."
+    )
+    warmup: float = Field(
+        0.05,
+        ge=0,
+        lt=1,
+        title="Warm-up",
+        description="Share of the steps over which the learning rate rises.",
+    )
+    max_grad_norm: float = Field(
+        1.0, ge=0, title="Clipping", description="Gradients longer than this are shortened. 0 for no limit."
+    )
+    weight_decay: float = Field(
+        0.0, ge=0, le=1, title="Weight decay", description="Pulls trained weights towards zero."
+    )
+    optimizer: Literal["adamw", "adamw_8bit"] = Field(
+        "adamw", title="Optimizer", description="8-bit AdamW saves memory in full tuning. It needs a GPU."
+    )
+    epochs: float | None = Field(
+        None, gt=0, le=1000, title="Epochs", description="Passes over the data. Give this or steps."
+    )
+    max_steps: int | None = Field(
+        None, ge=1, le=10_000_000, title="Steps", description="Updates to make. Give this or epochs."
+    )
+    batch_size: int | None = Field(
+        None, ge=1, le=8192, title="Batch size", description="Examples in each step, over all devices."
+    )
+    seed: int = Field(
+        42,
+        ge=0,
+        lt=2**32,
+        title="Seed",
+        description="Fixes the held-out rows, the order and the first weights.",
+    )
+    checkpoint_steps: int | None = Field(
+        None, ge=1, title="Checkpoint every", description="Steps between checkpoints. By time by default."
+    )
+    eval_steps: int | None = Field(
+        None, ge=1, title="Evaluate every", description="Steps between measurements of the held-out loss."
+    )
+
+    engine: Literal["auto", "stock"] = Field(
+        "auto", title="Engine", description="`stock` trains with Unsloth's own forward pass, which is slower."
+    )
+    precision: Precision | None = Field(
+        None, title="Precision", description="The number format for arithmetic. From the hardware by default."
+    )
+    token_budget: int | None = Field(
+        None,
+        ge=8,
+        title="Token budget",
+        description="Most tokens worked on at once. Never changes the result.",
+    )
+    checkpointed_layers: int | None = Field(
+        None, ge=0, title="Recomputed layers", description="Layers computed twice to save memory."
+    )
+    compile: bool | None = Field(
+        None, title="Compile", description="Spend some seconds at the start on faster GPU kernels."
+    )
+    memory_limit_gb: float | None = Field(
+        None, gt=0, le=100_000, title="Memory limit", description="Most GPU memory to use, in GiB."
+    )
+    processes: int = Field(
+        1, ge=1, le=1, title="Processes", description="Training processes. A run uses one device."
+    )
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.epochs is not None and self.max_steps is not None:
+            raise ValueError("Give epochs or max_steps, not both")
+        return self
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(exclude_defaults=True), sort_keys=False, allow_unicode=True)
+
+
+class RecipeError(InputError):
+    """Every mistake in a recipe at once, by field, so that a form can show each in its place."""
+
+    def __init__(self, problems: dict[str, str]) -> None:
+        self.problems = problems
+        super().__init__("\n".join(f"{field}: {problem}" for field, problem in problems.items()))
+
+
+def parse_recipe(values: Mapping[str, Any]) -> Recipe:
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        raise RecipeError(dict(map(_explain, error.errors()))) from None
+
+
+def _explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
+    field = str(mistake["loc"][0]) if mistake["loc"] else "recipe"
+    if mistake["type"] == "extra_forbidden":
+        near = difflib.get_close_matches(field, list(Recipe.model_fields), n=1)
+        return field, "There is no such setting. " + (f"Did you mean {near[0]}?" if near else "Remove it.")
+    if mistake["type"] == "missing":
+        return field, f"This is required. {Recipe.model_fields[field].description}"
+    if mistake["type"] == "string_type" and isinstance(mistake["input"], dict):
+        return field, 'Put the text in quotes, as in "{column}": YAML reads bare braces as a mapping.'
+    return field, mistake["msg"].removeprefix("Value error, ") + "."
+
+
+def load_recipe(path: Path) -> Recipe:
+    """Read a YAML recipe. Paths in it are looked for beside the file, then in the working directory."""
+    try:
+        if path.stat().st_size > MAX_RECIPE_BYTES:
+            raise InputError(f"{path} is over 1 MB, too large for a recipe. Name the data under `dataset:`.")
+        values = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {error}\nCorrect that line, in UTF-8.") from None
+    if not isinstance(values, dict):
+        raise InputError(
+            f"{path} holds no settings. A recipe needs the lines `model: ...` and `dataset: ...`."
+        )
+    recipe = parse_recipe(values)
+    located = {}
+    for field in ("model", "dataset", "eval_dataset"):
+        if name := getattr(recipe, field):
+            places = (folder / Path(name).expanduser() for folder in (path.parent, Path.cwd()))
+            located[field] = next((str(place.resolve()) for place in places if place.exists()), name)
+    return recipe.model_copy(update=located)

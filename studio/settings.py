@@ -1,0 +1,59 @@
+"""Where Tuneloft keeps things, and its secrets."""
+
+import os
+import secrets
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+
+@dataclass(frozen=True)
+class Home:
+    root: Path
+    # Apart from the root, so that a cluster can share it while the database stays on a local disk.
+    jobs: Path
+
+    @classmethod
+    def from_environment(cls) -> "Home":
+        root = Path(os.environ.get("TUNELOFT_HOME") or user_data_path("tuneloft")).expanduser().resolve()
+        jobs = Path(os.environ.get("TUNELOFT_JOBS") or root / "jobs").expanduser().resolve()
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        jobs.mkdir(parents=True, exist_ok=True)
+        return cls(root, jobs)
+
+    @property
+    def database(self) -> Path:
+        return self.root / "tuneloft.db"
+
+    @property
+    def datasets(self) -> Path:
+        return self.root / "datasets"
+
+    @property
+    def cache(self) -> Path:
+        """Whatever is here can be rebuilt: tokens, adapter folders, compiled kernels."""
+        return self.root / "cache"
+
+    def access_token(self) -> str:
+        if fixed := os.environ.get("TUNELOFT_TOKEN"):
+            return fixed
+        path = self.root / "access-token"
+        if not path.exists():
+            _write_secret(path, secrets.token_urlsafe(32))
+        return path.read_text().strip()
+
+    def hub_token(self) -> str | None:
+        path = self.root / "hub-token"
+        return path.read_text() if path.exists() else None
+
+    def save_hub_token(self, token: str) -> None:
+        _write_secret(self.root / "hub-token", token.strip())
+
+
+def _write_secret(path: Path, text: str) -> None:
+    # Temporary files are readable by their owner alone, and the rename is atomic.
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+        file.write(text)
+    Path(file.name).replace(path)

@@ -1,0 +1,37 @@
+"""How a worker tells the studio what it is doing, and hears that it should stop."""
+
+import time
+
+from ..job_folder import JobFolder, Progress
+from ..planning.plan import Note
+
+PROGRESS_SECONDS = 0.25
+
+
+class Stopped(BaseException):
+    """The job was asked to stop. Not an Exception, so that no library's handler swallows it."""
+
+
+def progress_reporter(folder: JobFolder) -> Progress:
+    """A callback that is cheap to call for every row."""
+    last_stage, last_time = "", 0.0
+
+    def report(stage: str, done: int, total: int) -> None:
+        nonlocal last_stage, last_time
+        now = time.monotonic()
+        if stage != last_stage or now - last_time > PROGRESS_SECONDS:
+            last_stage, last_time = stage, now
+            folder.emit("progress", stage=stage, done=done, total=total)
+
+    return report
+
+
+def announce(folder: JobFolder, stage: str) -> None:
+    """A stage whose length is unknown."""
+    print(stage, flush=True)
+    folder.emit("progress", stage=stage, done=0, total=0)
+
+
+def tell(folder: JobFolder, note: Note) -> None:
+    print(note.text, flush=True)
+    folder.emit("note", **note.model_dump())
