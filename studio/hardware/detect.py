@@ -1,0 +1,37 @@
+"""The devices that a job can use. Every call reads them afresh, and none imports torch."""
+
+import os
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from . import amd, nvidia
+from .device import Device, Kind
+from .processor import cpu
+from .system_files import ROOT
+
+__all__ = ["cpu", "cpu_is_forced", "gpus", "torch_kind", "training_device"]
+
+
+def gpus(root: Path = ROOT) -> list[Device]:
+    """The cards that the visibility variables leave, each maker's in the order that torch numbers them."""
+    return nvidia.visible_cards() + amd.visible_cards(root)
+
+
+def training_device(root: Path = ROOT) -> Device:
+    """What a worker sees as its device 0."""
+    usable = [] if cpu_is_forced() else [gpu for gpu in gpus(root) if gpu.kind == torch_kind()]
+    return usable[0] if usable else cpu(root)
+
+
+def cpu_is_forced() -> bool:
+    return os.environ.get("UNSLOTH_FORCE_CPU") == "1"
+
+
+@cache
+def torch_kind() -> Kind:
+    """What the installed torch was built to drive: 2.11.0+rocm7.2, 2.11.0+cpu, 2.11.0+cu130 or plain CUDA."""
+    build = version("torch").partition("+")[2]
+    if "rocm" in build:
+        return "rocm"
+    return "cpu" if "cpu" in build else "cuda"

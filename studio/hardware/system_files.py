@@ -1,0 +1,24 @@
+"""The kernel's small files in /sys and /proc. Which of them exist depends on the driver and the card."""
+
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        # Also a card that is asleep, or that a container may not use.
+        return ""
+
+
+def read_number(path: Path) -> int | None:
+    text = read_text(path)
+    return int(text) if text.isdecimal() else None
+
+
+def read_table(path: Path) -> dict[str, int]:
+    """Lines of the form `name 123`."""
+    lines = (line.partition(" ") for line in read_text(path).splitlines())
+    return {name: int(value) for name, _, value in lines if value.isdecimal()}
