@@ -39,6 +39,8 @@ class PrepareSpec(BaseModel):
     card: str | None = None
     # For this device's finished runs, measured over predicted seconds.
     past_slowdowns: list[float] = []
+    # Another job of the studio holds the device now, and will have left it by the time this one trains.
+    device_busy: bool = False
 
 
 class TrainSpec(BaseModel):
