@@ -1,1 +1,4 @@
-"""Alembic migrations for the studio's database."""
+"""Alembic migrations, applied whenever the database is opened.
+
+After changing `studio/store/tables.py`, run `python -m tuneloft.migrations "What changed"` and read the result.
+"""

@@ -1,0 +1,138 @@
+"""Create the tables."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def job_columns():
+    return [
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column(
+            "status",
+            sa.Enum("queued", "running", "finished", "stopped", "failed", name="status", native_enum=False),
+            nullable=False,
+        ),
+        sa.Column("stage", sa.String(), nullable=False),
+        sa.Column("stopping", sa.Boolean(), nullable=False),
+        sa.Column("pid", sa.Integer(), nullable=True),
+        sa.Column("progress", sa.JSON(), nullable=True),
+        sa.Column("error", sa.String(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("started_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("ended_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("bad_input", sa.Boolean(), nullable=False),
+        sa.Column("queued_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("launched_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("process_started", sa.Float(), nullable=True),
+        sa.Column("ending", sa.JSON(), nullable=True),
+        sa.Column("kill_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("restarts", sa.Integer(), nullable=False),
+        sa.Column("events_offset", sa.Integer(), nullable=False),
+        sa.Column("log_offset", sa.Integer(), nullable=False),
+        sa.Column("last_event_id", sa.Integer(), nullable=False),
+    ]
+
+
+def upgrade():
+    op.create_table(
+        "dataset",
+        *job_columns(),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("source", sa.String(), nullable=False),
+        sa.Column("from_hub", sa.Boolean(), nullable=False),
+        sa.Column("hub_config", sa.String(), nullable=True),
+        sa.Column("hub_split", sa.String(), nullable=True),
+        sa.Column("table", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("ix_dataset_status", "dataset", ["status"])
+
+    op.create_table(
+        "event",
+        sa.Column("job_id", sa.String(), nullable=False),
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("data", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("job_id", "id"),
+    )
+    op.create_table(
+        "preview",
+        *job_columns(),
+        sa.Column("recipe", sa.Text(), nullable=False),
+        sa.Column("dataset_id", sa.String(), nullable=False),
+        sa.Column("eval_dataset_id", sa.String(), nullable=True),
+        sa.Column("prepared", sa.Text(), nullable=True),
+        sa.Column("card", sa.String(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("ix_preview_status", "preview", ["status"])
+
+    op.create_table(
+        "run",
+        *job_columns(),
+        sa.Column("recipe", sa.Text(), nullable=False),
+        sa.Column("dataset_id", sa.String(), nullable=False),
+        sa.Column("eval_dataset_id", sa.String(), nullable=True),
+        sa.Column("prepared", sa.Text(), nullable=True),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("model", sa.String(), nullable=False),
+        sa.Column("dataset_name", sa.String(), nullable=False),
+        sa.Column("method", sa.String(), nullable=True),
+        sa.Column("step", sa.Integer(), nullable=False),
+        sa.Column("total_steps", sa.Integer(), nullable=True),
+        sa.Column("loss", sa.Float(), nullable=True),
+        sa.Column("held_out_loss", sa.Float(), nullable=True),
+        sa.Column("seconds_left", sa.Float(), nullable=True),
+        sa.Column("start_key", sa.String(), nullable=True),
+        sa.Column("engine", sa.JSON(), nullable=True),
+        sa.Column("result", sa.JSON(), nullable=True),
+        sa.Column("adapter_stored", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("start_key"),
+    )
+    op.create_index("ix_run_name", "run", ["name"])
+    op.create_index("ix_run_status", "run", ["status"])
+
+    op.create_table(
+        "adapterchunk",
+        sa.Column("run_id", sa.String(), nullable=False),
+        sa.Column("path", sa.String(), nullable=False),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("sha256", sa.String(), nullable=False),
+        sa.Column("content", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["run_id"], ["run.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("run_id", "path", "position"),
+    )
+    op.create_table(
+        "export",
+        *job_columns(),
+        sa.Column("run_id", sa.String(), nullable=False),
+        sa.Column("format", sa.String(), nullable=False),
+        sa.Column("report", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["run_id"], ["run.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("ix_export_run_id", "export", ["run_id"])
+    op.create_index("ix_export_status", "export", ["status"])
+
+    op.create_table(
+        "metric",
+        sa.Column("step", sa.Integer(), nullable=False),
+        sa.Column("loss", sa.Float(), nullable=True),
+        sa.Column("learning_rate", sa.Float(), nullable=True),
+        sa.Column("grad_norm", sa.Float(), nullable=True),
+        sa.Column("tokens", sa.Integer(), nullable=True),
+        sa.Column("tokens_per_second", sa.Float(), nullable=True),
+        sa.Column("memory_bytes", sa.Integer(), nullable=True),
+        sa.Column("seconds", sa.Float(), nullable=True),
+        sa.Column("seconds_left", sa.Float(), nullable=True),
+        sa.Column("total_steps", sa.Integer(), nullable=True),
+        sa.Column("run_id", sa.String(), nullable=False),
+        sa.Column("event_id", sa.Integer(), nullable=False),
+        sa.ForeignKeyConstraint(["run_id"], ["run.id"], ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("run_id", "event_id"),
+        sqlite_with_rowid=False,
+    )

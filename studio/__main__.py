@@ -1,0 +1,5 @@
+"""`python -m tuneloft` is the `tuneloft` command."""
+
+from .cli import main
+
+main()

@@ -1,0 +1,194 @@
+"""The `tuneloft` command. Each subcommand imports what it needs when it runs, so that all start quickly."""
+
+import errno
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from . import __version__
+from .errors import InputError, TuneloftError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+data = typer.Typer(no_args_is_help=True, help="Look at datasets.")
+app.add_typer(data, name="data")
+
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
+RecipeFile = Annotated[Path, Argument(metavar="RECIPE.yaml", help="What to train, and on what.")]
+RunName = Annotated[str, Argument(metavar="RUN", help="A run's id or name.")]
+Changes = Annotated[
+    list[str] | None,
+    Option("--set", metavar="SETTING=VALUE", help="Change a recipe setting. May be repeated."),
+]
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int | None, Option(min=0, max=65535, help="By default 8642, or the next that is free.")]
+NoBrowser = Annotated[bool, Option("--no-browser", help="Only print the link.")]
+
+
+@app.callback(invoke_without_command=True)
+def studio(
+    context: typer.Context,
+    host: Host = "127.0.0.1",
+    port: Port = None,
+    no_browser: NoBrowser = False,
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False,
+) -> None:
+    """A local web studio for fine-tuning language models. Without a command, it starts and opens."""
+    if version:
+        print(f"tuneloft {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        serve(host, port, no_browser)
+
+
+@app.command()
+def serve(
+    host: Host = "127.0.0.1",
+    port: Port = None,
+    no_browser: NoBrowser = False,
+    root_path: Annotated[str, Option(help="The path prefix that a proxy serves the studio under.")] = "",
+    allow_host: Annotated[list[str] | None, Option(help="A host name to answer to. May be repeated.")] = None,
+) -> None:
+    """Start the studio and open it, signed in."""
+    from .server.serving import serve
+    from .store.database import Store
+
+    serve(Store.from_environment(), host, port, not no_browser, root_path, allow_host or [])
+
+
+@app.command()
+def train(recipe: RecipeFile, as_json: AsJson = False) -> None:
+    """Train to the end. Ctrl-C stops with a checkpoint."""
+    from .terminal import training
+
+    training.train(recipe, as_json)
+
+
+@app.command()
+def plan(
+    recipe: RecipeFile,
+    card: Annotated[str | None, Option(help="Plan for another card, such as t4, rtx-4090 or h100.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the audit, memory, time and advice, without training."""
+    from .terminal import planning
+
+    planning.plan(recipe, card, as_json)
+
+
+@app.command()
+def export(
+    run: RunName,
+    format: Annotated[Literal["adapter", "merged"], Option(help="The adapter alone, or a whole model.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write a finished run's files into a folder, once they have been checked."""
+    from .terminal import exporting
+
+    exporting.export(run, format, out, as_json)
+
+
+@app.command()
+def runs(as_json: AsJson = False) -> None:
+    """List the runs, newest first."""
+    from .terminal import managing
+
+    managing.list_runs(as_json)
+
+
+@app.command()
+def show(run: RunName, as_json: AsJson = False) -> None:
+    """Show one run: its state, notes and recipe."""
+    from .terminal import managing
+
+    managing.show(run, as_json)
+
+
+@app.command()
+def stop(run: RunName, as_json: AsJson = False) -> None:
+    """Stop a run with a checkpoint."""
+    from .terminal import managing
+
+    managing.stop(run, as_json)
+
+
+@app.command()
+def resume(run: RunName, as_json: AsJson = False) -> None:
+    """Train a stopped or failed run to the end, from its newest checkpoint."""
+    from .terminal import training
+
+    training.resume(run, as_json)
+
+
+@app.command()
+def clone(run: RunName, changes: Changes = None, as_json: AsJson = False) -> None:
+    """Train a new run with another's recipe and rows."""
+    from .terminal import training
+
+    training.clone(run, changes or [], as_json)
+
+
+@app.command()
+def further(run: RunName, changes: Changes = None, as_json: AsJson = False) -> None:
+    """Train a new run that starts from a finished one's result."""
+    from .terminal import training
+
+    training.further(run, changes or [], as_json)
+
+
+@app.command()
+def delete(run: RunName) -> None:
+    """Delete a run, with its adapter, checkpoints and exports."""
+    from .terminal import managing
+
+    managing.delete(run)
+
+
+@data.command("show")
+def show_data(
+    file: Annotated[Path, Argument(metavar="FILE")],
+    prompt: Annotated[str | None, Option(help="What the user says, as in 'Quote about: {tags}'.")] = None,
+    answer: Annotated[str | None, Option(help="What the model should reply, as in '{quote}'.")] = None,
+    system: Annotated[str | None, Option(help="Standing instructions.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print every row, as one JSON document.")] = False,
+) -> None:
+    """Show the examples that a file gives, and the rows that are skipped."""
+    from .terminal import examples
+
+    examples.show(file, system, prompt, answer, as_json)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Show the hardware and versions, and what to fix."""
+    from .terminal import diagnosis
+
+    diagnosis.doctor(as_json)
+
+
+@app.command()
+def token() -> None:
+    """Print the access token."""
+    from .settings import Home
+
+    print(Home.from_environment().access_token())
+
+
+def main() -> None:
+    try:
+        app(prog_name="tuneloft")
+    except TuneloftError as error:
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        fix = "Free some space." if error.errno == errno.ENOSPC else "Check that path, and TUNELOFT_HOME."
+        _fail(f"{error}. {fix}", 1)
+
+
+def _fail(message: str, status: int) -> None:
+    from .terminal.output import printable
+
+    print(printable(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,231 @@
+"""The JSON API. Each route parses, calls an operation in `jobs`, and shows the result."""
+
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, Body, Header, Query, Request, UploadFile
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from pydantic import BaseModel, WithJsonSchema
+from sse_starlette import EventSourceResponse
+
+from .. import __version__
+from ..job_folder import ExportFormat
+from ..jobs import datasets, exports, hub_token, previews, runs, states
+from ..jobs.views import DatasetView, ExportView, MetricView, PreviewView, RunView
+from ..recipe import Name, Recipe, parse_recipe
+from ..store.database import Store
+from ..store.tables import Dataset, Job, Run, RunSummary
+from .dependencies import MAX_UPLOAD_BYTES, TheStore
+from .failures import Failure
+from .streams import Feed
+
+router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
+
+# Parsed by `parse_recipe`, so that mistakes are explained as they are for a YAML file.
+RecipeBody = Annotated[dict[str, Any], Body(), WithJsonSchema(Recipe.model_json_schema())]
+Changes = Annotated[dict[str, Any] | None, Body(description="Recipe fields to change.")]
+StartKey = Annotated[str | None, Header(alias="Idempotency-Key", max_length=200)]
+LARGEST = 2**53
+EventId = Annotated[int | None, Header(alias="Last-Event-ID", ge=0, le=LARGEST)]
+Count = Annotated[int, Query(ge=0, le=LARGEST)]
+STREAM: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"text/event-stream": {}}},
+    204: {"description": "The job has ended, and nothing is left to send."},
+}
+
+
+@router.get("/health")
+async def health() -> dict[str, str]:
+    return {"status": "ok", "name": "tuneloft", "version": __version__}
+
+
+class DatasetSource(BaseModel):
+    source: Name
+    config: Name | None = None
+    split: Name | None = None
+
+
+@router.post("/datasets", max_body_size=MAX_UPLOAD_BYTES)
+async def upload_dataset(
+    request: Request, store: TheStore, file: UploadFile, wait: bool = True
+) -> DatasetView:
+    dataset = await run_in_threadpool(datasets.upload_dataset, store, file.filename or "", file.file)
+    return await _imported(request, store, dataset) if wait else DatasetView.of(dataset)
+
+
+@router.post("/datasets/import")
+async def import_dataset(
+    request: Request, store: TheStore, body: DatasetSource, wait: bool = True
+) -> DatasetView:
+    dataset = await run_in_threadpool(datasets.add_dataset, store, body.source, body.config, body.split)
+    return await _imported(request, store, dataset) if wait else DatasetView.of(dataset)
+
+
+async def _imported(request: Request, store: Store, dataset: Dataset) -> DatasetView:
+    await _feed(request).until_ended(dataset)
+    dataset = await run_in_threadpool(datasets.get_dataset, store, dataset.id)
+    states.raise_unless_finished(dataset)
+    return DatasetView.of(dataset)
+
+
+@router.get("/datasets")
+def list_datasets(store: TheStore) -> list[DatasetView]:
+    return [DatasetView.of(dataset) for dataset in datasets.list_datasets(store)]
+
+
+@router.get("/datasets/{id}")
+def get_dataset(store: TheStore, id: str) -> DatasetView:
+    return DatasetView.of(datasets.get_dataset(store, id))
+
+
+@router.post("/datasets/{id}/stop")
+def stop_import(store: TheStore, id: str) -> DatasetView:
+    return DatasetView.of(datasets.stop_import(store, id))
+
+
+@router.delete("/datasets/{id}", status_code=204)
+def delete_dataset(store: TheStore, id: str) -> None:
+    datasets.delete_dataset(store, id)
+
+
+@router.post("/plans")
+async def plan(
+    request: Request, store: TheStore, recipe: RecipeBody, card: str | None = None, wait: bool = True
+) -> PreviewView:
+    preview = await run_in_threadpool(previews.start_preview, store, parse_recipe(recipe), card, fresh=True)
+    if wait:
+        await _feed(request).until_ended(preview)
+        preview = await run_in_threadpool(previews.get_preview, store, preview.id)
+        states.raise_unless_finished(preview)
+    return PreviewView.of(preview)
+
+
+@router.get("/plans/{id}")
+def get_plan(store: TheStore, id: str) -> PreviewView:
+    return PreviewView.of(previews.get_preview(store, id))
+
+
+@router.post("/runs")
+def start_run(store: TheStore, recipe: RecipeBody, key: StartKey = None) -> RunView:
+    return _show(store, runs.start_run(store, parse_recipe(recipe), key))
+
+
+@router.get("/runs")
+def list_runs(store: TheStore, limit: Count = LARGEST, offset: Count = 0) -> list[RunSummary]:
+    return runs.list_runs(store, limit, offset)
+
+
+@router.get("/runs/{id}")
+def get_run(store: TheStore, id: str) -> RunView:
+    return RunView.of(runs.run_history(store, id, points=0))
+
+
+def _show(store: Store, run: Run) -> RunView:
+    return get_run(store, run.id)
+
+
+@router.get("/runs/{id}/metrics", response_model=list[MetricView])
+def get_metrics(
+    store: TheStore, id: str, points: Annotated[int | None, Query(ge=3, le=LARGEST)] = None
+) -> Response:
+    # Checking 200,000 rows against the model would take longer than reading them.
+    return JSONResponse(runs.run_history(store, id, points).metrics)
+
+
+@router.get("/runs/{id}/log", response_class=PlainTextResponse)
+def get_log(store: TheStore, id: str) -> str:
+    return runs.run_history(store, id, points=0).log
+
+
+@router.get("/runs/{id}/events", response_class=Response, responses=STREAM)
+def run_events(
+    request: Request, store: TheStore, id: str, last: EventId = None, after: Count = 0
+) -> Response:
+    return _stream(request, runs.get_run(store, id), after if last is None else last)
+
+
+def _stream(request: Request, job: Job, after: int) -> Response:
+    if not job.active and after >= job.last_event_id:
+        # The one answer after which a browser does not connect again.
+        return Response(status_code=204)
+    return EventSourceResponse(_feed(request).events(job, after), sep="\n")
+
+
+def _feed(request: Request) -> Feed:
+    feed: Feed = request.app.state.feed
+    return feed
+
+
+@router.post("/runs/{id}/stop")
+def stop_run(store: TheStore, id: str) -> RunView:
+    return _show(store, runs.stop_run(store, id))
+
+
+@router.post("/runs/{id}/resume")
+def resume_run(store: TheStore, id: str) -> RunView:
+    return _show(store, runs.resume_run(store, id))
+
+
+@router.post("/runs/{id}/clone")
+def clone_run(store: TheStore, id: str, changes: Changes = None, key: StartKey = None) -> RunView:
+    return _show(store, runs.start_run(store, runs.clone_recipe(store, id, changes), key))
+
+
+@router.post("/runs/{id}/further")
+def train_further(store: TheStore, id: str, changes: Changes = None, key: StartKey = None) -> RunView:
+    return _show(store, runs.start_run(store, runs.further_recipe(store, id, changes), key))
+
+
+@router.delete("/runs/{id}", status_code=204)
+def delete_run(store: TheStore, id: str) -> None:
+    runs.delete_run(store, id)
+
+
+@router.post("/runs/{id}/exports")
+def start_export(store: TheStore, id: str, format: Annotated[ExportFormat, Body(embed=True)]) -> ExportView:
+    return ExportView.of(exports.start_export(store, id, format))
+
+
+@router.get("/runs/{id}/exports")
+def list_exports(store: TheStore, id: str) -> list[ExportView]:
+    return [ExportView.of(export) for export in exports.list_exports(store, id)]
+
+
+@router.get("/exports/{id}")
+def get_export(store: TheStore, id: str) -> ExportView:
+    return ExportView.of(exports.get_export(store, id))
+
+
+@router.get(
+    "/exports/{id}/download", response_class=Response, responses={200: {"content": {"application/zip": {}}}}
+)
+def download_export(store: TheStore, id: str) -> Response:
+    name, archive = exports.zip_export(store, id)
+    headers = {
+        "Content-Length": str(len(archive)),
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}",
+        # Or nginx would spool the whole of it to its own disk.
+        "X-Accel-Buffering": "no",
+    }
+    return StreamingResponse(archive, media_type="application/zip", headers=headers)
+
+
+@router.post("/exports/{id}/stop")
+def stop_export(store: TheStore, id: str) -> ExportView:
+    return ExportView.of(exports.stop_export(store, id))
+
+
+@router.delete("/exports/{id}", status_code=204)
+def delete_export(store: TheStore, id: str) -> None:
+    exports.delete_export(store, id)
+
+
+@router.get("/hub-token")
+def has_hub_token(store: TheStore) -> dict[str, bool]:
+    return {"saved": hub_token.has_hub_token(store)}
+
+
+@router.put("/hub-token", status_code=204)
+def save_hub_token(store: TheStore, token: Annotated[str, Body(embed=True)]) -> None:
+    hub_token.save_hub_token(store, token)

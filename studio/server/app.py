@@ -1,0 +1,54 @@
+"""Puts the server together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from importlib.resources import files
+
+from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
+
+from .. import __version__
+from ..jobs.dispatcher import Dispatcher
+from ..jobs.launcher import LocalLauncher
+from ..store.database import Store
+from . import api, pages
+from .access import AccessControl
+from .failures import translate_errors
+from .streams import Feed
+
+# For every route that does not take a file.
+MAX_BODY_BYTES = 2 * 2**20
+
+
+def create_app(
+    store: Store, host_names: Collection[str] = (), launcher: LocalLauncher | None = None
+) -> FastAPI:
+    """`host_names` are those it answers to, besides localhost and addresses."""
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.feed = Feed(store)
+        watching = asyncio.create_task(app.state.feed.watch())
+        with Dispatcher(store, launcher).in_background():
+            yield
+        watching.cancel()
+
+    app = FastAPI(
+        title="Tuneloft",
+        version=__version__,
+        lifespan=lifespan,
+        openapi_url="/api/openapi.json",
+        # These two pages load their scripts from other hosts.
+        docs_url=None,
+        redoc_url=None,
+        max_body_size=MAX_BODY_BYTES,
+    )
+    app.state.store = store
+    app.include_router(api.router)
+    app.include_router(pages.router, include_in_schema=False)
+    for name in ("static", "vendor"):
+        app.mount(f"/{name}", StaticFiles(directory=str(files("tuneloft.web") / name)), name=name)
+    app.add_middleware(AccessControl, home=store.home, host_names=host_names)
+    translate_errors(app)
+    return app

@@ -1,0 +1,81 @@
+"""Server-sent events. They are read from the database, so they work whichever process is the dispatcher."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from fastapi.concurrency import run_in_threadpool
+from sqlmodel import select
+from sse_starlette import ServerSentEvent
+
+from ..store import history
+from ..store.database import ChangeWatcher, Store
+from ..store.tables import ACTIVE, Job
+
+POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Batch:
+    encoded: bytes
+    last_id: int
+    # Nothing follows this batch for now.
+    caught_up: bool
+    ended: bool
+
+
+class Feed:
+    """One watch on the database for all streams. Those that are at the same place share one query."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._next_change = asyncio.Event()
+        self._batches: dict[tuple[str, int], asyncio.Task[Batch]] = {}
+
+    async def watch(self) -> None:
+        database = ChangeWatcher(self._store)
+        while True:
+            if database.changed():
+                self._batches = {}
+                change, self._next_change = self._next_change, asyncio.Event()
+                change.set()
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def events(self, job: Job, after: int) -> AsyncIterator[bytes]:
+        """The job's events, until it has ended and all are sent."""
+        while True:
+            change = self._next_change
+            batch = await self._batch(job, after)
+            after = batch.last_id
+            if batch.encoded:
+                yield batch.encoded
+            if batch.caught_up:
+                if batch.ended:
+                    return
+                await change.wait()
+
+    async def until_ended(self, job: Job) -> None:
+        async for _ in self.events(job, job.last_event_id):
+            pass
+
+    async def _batch(self, job: Job, after: int) -> Batch:
+        key, batches = (job.id, after), self._batches
+        if key not in batches:
+            batches[key] = asyncio.create_task(run_in_threadpool(self._read, job, after))
+            batches[key].add_done_callback(lambda _: batches.pop(key))
+        # One reader that leaves must not cancel the query for the others.
+        return await asyncio.shield(batches[key])
+
+    def _read(self, job: Job, after: int) -> Batch:
+        table = type(job)
+        with self._store.read() as session:
+            state = session.exec(select(table.status, table.last_event_id).where(table.id == job.id)).first()
+            events = history.events_after(session, job.id, after)
+        status, newest = state or (None, 0)
+        last_id = events[-1].id if events else after
+        encoded = b"".join(
+            ServerSentEvent(json.dumps(event.data), event=event.kind, id=str(event.id), sep="\n").encode()
+            for event in events
+        )
+        return Batch(encoded, last_id, caught_up=not events or last_id >= newest, ended=status not in ACTIVE)

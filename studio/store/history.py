@@ -1,0 +1,130 @@
+"""What has happened to a job: one numbered sequence of metrics and other events."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Select, union
+from sqlmodel import Session, col, delete, func, insert, select
+
+from .database import Store
+from .tables import Event, Job, Measurements, Metric, Run
+
+# How many of the newest events of a kind are worth replaying. Other kinds are all kept.
+KEPT = {"status": 1, "progress": 1, "checkpoint": 1, "log": 200}
+MEASURED = list(Measurements.model_fields)
+METRICS = Metric.metadata.tables["metric"]
+
+
+def record(session: Session, job: Job, kind: str, data: dict[str, Any]) -> None:
+    job.last_event_id += 1
+    session.add(Event(job_id=job.id, id=job.last_event_id, kind=kind, data=data))
+    if kind in KEPT:
+        same = (col(Event.job_id) == job.id, col(Event.kind) == kind)
+        older = select(Event.id).where(*same).order_by(col(Event.id).desc()).offset(KEPT[kind])
+        session.exec(delete(Event).where(*same, col(Event.id).in_(older)))
+
+
+def record_status(session: Session, job: Job) -> None:
+    fields = {"status", "stage", "stopping", "error", "step", "total_steps"}
+    record(session, job, "status", job.model_dump(mode="json", include=fields))
+
+
+def record_metrics(session: Session, run: Run, steps: list[dict[str, Any]]) -> None:
+    """Consecutive steps, as the worker reported them."""
+    if steps[0]["step"] <= run.step:
+        rewind(session, run, steps[0]["step"] - 1)
+    rows = [
+        {"run_id": run.id, "event_id": id, **{name: step.get(name) for name in MEASURED}}
+        for id, step in enumerate(steps, start=run.last_event_id + 1)
+    ]
+    session.exec(insert(METRICS), params=rows)
+    last = steps[-1]
+    run.last_event_id += len(steps)
+    run.step, run.loss, run.seconds_left = last["step"], last.get("loss"), last.get("seconds_left")
+    run.total_steps = last.get("total_steps") or run.total_steps
+    run.progress = None
+
+
+def record_evaluation(session: Session, run: Run, data: dict[str, Any]) -> None:
+    """A resumed run may measure a step again. The later figure stands."""
+    session.exec(delete(Event).where(*_evaluations_of(run), _step_of_event() == data["step"]))
+    record(session, run, "evaluation", data)
+    run.held_out_loss = data["loss"]
+
+
+def rewind(session: Session, run: Run, step: int) -> None:
+    session.exec(delete(Metric).where(col(Metric.run_id) == run.id, col(Metric.step) > step))
+    session.exec(delete(Event).where(*_evaluations_of(run), _step_of_event() > step))
+    record(session, run, "rewind", {"step": step})
+    newest = select(Metric.loss).where(Metric.run_id == run.id).order_by(col(Metric.event_id).desc())
+    measured = events_of(session, run, "evaluation")
+    run.step, run.loss = step, session.exec(newest.limit(1)).first()
+    run.held_out_loss = measured[-1]["loss"] if measured else None
+
+
+def forget(session: Session, job: Job) -> None:
+    session.exec(delete(Event).where(col(Event.job_id) == job.id))
+
+
+def _evaluations_of(run: Run) -> tuple[Any, Any]:
+    return Event.job_id == run.id, Event.kind == "evaluation"
+
+
+def _step_of_event() -> Any:
+    return func.json_extract(Event.data, "$.step")
+
+
+def events_of(session: Session, job: Job, kind: str) -> list[dict[str, Any]]:
+    found = select(Event.data).where(Event.job_id == job.id, Event.kind == kind).order_by(col(Event.id))
+    return list(session.exec(found))
+
+
+def notes_of(store: Store, job: Job) -> list[dict[str, Any]]:
+    with store.read() as session:
+        return events_of(session, job, "note")
+
+
+def metrics_of(session: Session, run: Run, points: int | None = None) -> list[dict[str, Any]]:
+    """A row for each step, or about `points` rows that keep every stretch's extremes."""
+    held_out = {row["step"]: row["loss"] for row in events_of(session, run, "evaluation")}
+    query = _measurements(run.id)
+    if points is not None and run.step > points:
+        query = query.where(METRICS.c.event_id.in_(_extremes(run, points)))
+    rows = [dict(zip(MEASURED, row[1:], strict=True)) for row in session.connection().execute(query)]
+    for row in rows:
+        if row["step"] in held_out:
+            row["held_out_loss"] = held_out[row["step"]]
+    return rows
+
+
+def _measurements(run_id: str) -> Select[Any]:
+    columns = METRICS.c
+    query = Select(columns.event_id, *(columns[name] for name in MEASURED))
+    return query.where(columns.run_id == run_id).order_by(columns.event_id)
+
+
+def _extremes(run: Run, points: int) -> Any:
+    columns = METRICS.c
+    kept = [func.min(columns.loss), func.max(columns.loss), func.max(columns.grad_norm)]
+    stretch = columns.step // -(-run.step * len(kept) // points)
+    ours = columns.run_id == run.id
+    # Beside min() or max(), SQLite gives the other columns of the row that has it.
+    picks = [select(columns.event_id, extreme).where(ours).group_by(stretch).subquery() for extreme in kept]
+    ends = [select(end(columns.event_id)).where(ours) for end in (func.min, func.max)]
+    return union(*(select(pick.c.event_id) for pick in picks), *ends)
+
+
+@dataclass(frozen=True)
+class Numbered:
+    id: int
+    kind: str
+    data: dict[str, Any]
+
+
+def events_after(session: Session, job_id: str, after: int, limit: int = 2000) -> list[Numbered]:
+    others = select(Event).where(Event.job_id == job_id, Event.id > after).order_by(col(Event.id))
+    events = [Numbered(event.id, event.kind, event.data) for event in session.exec(others.limit(limit))]
+    metrics = _measurements(job_id).where(METRICS.c.event_id > after).limit(limit)
+    for id, *values in session.connection().execute(metrics):
+        events.append(Numbered(id, "metric", dict(zip(MEASURED, values, strict=True))))
+    return sorted(events, key=lambda event: event.id)[:limit]

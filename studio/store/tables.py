@@ -1,0 +1,216 @@
+"""The record: datasets, runs, their metrics and adapters, and exports.
+
+A change here needs a migration. See `migrations/__init__.py`.
+"""
+
+import secrets
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any
+
+from pydantic import BaseModel
+from sqlalchemy import JSON, Dialect, Enum, Text, TypeDecorator
+from sqlmodel import Field, SQLModel
+
+from ..data.table import Table
+from ..prepared import ExportReport, Prepared
+from ..recipe import Recipe
+
+
+class Status(StrEnum):
+    queued = "queued"
+    running = "running"
+    finished = "finished"
+    stopped = "stopped"
+    failed = "failed"
+
+
+ACTIVE = (Status.queued, Status.running)
+
+
+class ModelJson(TypeDecorator[BaseModel]):
+    """A column that holds a pydantic model as JSON."""
+
+    impl = Text
+    cache_ok = True
+
+    def __init__(self, model: type[BaseModel]) -> None:
+        super().__init__()
+        self.model = model
+
+    def process_bind_param(self, value: BaseModel | None, dialect: Dialect) -> str | None:
+        return None if value is None else value.model_dump_json()
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> BaseModel | None:
+        return None if value is None else self.model.model_validate_json(value)
+
+
+def _holding(model: type[BaseModel]) -> Any:
+    return ModelJson(model)
+
+
+_STATUS: Any = Enum(Status, native_enum=False)
+
+
+def new_id() -> str:
+    return secrets.token_hex(5)
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class JobState(SQLModel):
+    """What users see of any job."""
+
+    id: str = Field(default_factory=new_id, primary_key=True)
+    status: Status = Field(default=Status.queued, sa_type=_STATUS, index=True)
+    # The kind of worker that is at work or comes next: import, prepare, train or export.
+    stage: str
+    stopping: bool = False
+    pid: int | None = None
+    # The worker's latest `progress` event: stage, done, total.
+    progress: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    error: str | None = None
+    created_at: datetime = Field(default_factory=now)
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.status in ACTIVE
+
+
+class Job(JobState):
+    """The columns that the dispatcher needs, in each table whose rows own a job folder."""
+
+    bad_input: bool = False
+    queued_at: datetime = Field(default_factory=now)
+    # Set from just before a worker is launched until it is known to be gone.
+    launched_at: datetime | None = None
+    # With `pid`, tells the worker from a later process that has the same id.
+    process_started: float | None = None
+    # The worker's last event, kept until its process has ended.
+    ending: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    kill_at: datetime | None = None
+    # Launches since the last checkpoint whose worker vanished.
+    restarts: int = 0
+    events_offset: int = 0
+    log_offset: int = 0
+    # Counts rows of `Event` and `Metric` together.
+    last_event_id: int = 0
+
+
+class Dataset(Job, table=True):
+    """Its id comes from its content, so that the same file is stored once."""
+
+    stage: str = "import"
+    name: str
+    # The file's path or the Hub id.
+    source: str
+    from_hub: bool = False
+    hub_config: str | None = None
+    hub_split: str | None = None
+    table: Table | None = Field(default=None, sa_type=_holding(Table))
+
+
+class Preparation(Job):
+    """A recipe on its way to an audit and a plan."""
+
+    stage: str = "import"
+    recipe: Recipe = Field(sa_type=_holding(Recipe))
+    dataset_id: str
+    eval_dataset_id: str | None = None
+    prepared: Prepared | None = Field(default=None, sa_type=_holding(Prepared))
+
+    @property
+    def dataset_ids(self) -> list[str]:
+        return [id for id in (self.dataset_id, self.eval_dataset_id) if id]
+
+
+class Preview(Preparation, table=True):
+    """A look before Start."""
+
+    card: str | None = None
+
+
+class RunSummary(JobState):
+    """A run as lists show it."""
+
+    name: str = Field(index=True)
+    model: str
+    dataset_name: str
+    method: str | None = None
+    step: int = 0
+    total_steps: int | None = None
+    loss: float | None = None
+    held_out_loss: float | None = None
+    seconds_left: float | None = None
+
+
+class Run(RunSummary, Preparation, table=True):
+    """It stays queued while its data is read and prepared, and is running once it has the device."""
+
+    stage: str = "import"
+    # Sent with a request to start, so that the same request twice makes one run.
+    start_key: str | None = Field(default=None, unique=True)
+    engine: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    # What the train job returned.
+    result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    # Set last: until then the adapter's rows do not count.
+    adapter_stored: bool = False
+
+
+class Export(Job, table=True):
+    stage: str = "export"
+    run_id: str = Field(foreign_key="run.id", ondelete="CASCADE", index=True)
+    format: str
+    report: ExportReport | None = Field(default=None, sa_type=_holding(ExportReport))
+
+    @property
+    def verified(self) -> bool:
+        return self.report is not None and self.report.verified
+
+
+JOB_TABLES: tuple[type[Job], ...] = (Dataset, Preview, Run, Export)
+
+
+class Measurements(SQLModel):
+    """What is known of one training step."""
+
+    step: int
+    loss: float | None = None
+    learning_rate: float | None = None
+    grad_norm: float | None = None
+    tokens: int | None = None
+    tokens_per_second: float | None = None
+    memory_bytes: int | None = None
+    seconds: float | None = None
+    seconds_left: float | None = None
+    total_steps: int | None = None
+
+
+class Metric(Measurements, table=True):
+    __table_args__ = ({"sqlite_with_rowid": False},)
+
+    run_id: str = Field(foreign_key="run.id", ondelete="CASCADE", primary_key=True)
+    event_id: int = Field(primary_key=True)
+
+
+class Event(SQLModel, table=True):
+    """Anything but a metric that happened to a job, as its event stream sends it."""
+
+    job_id: str = Field(primary_key=True)
+    id: int = Field(primary_key=True)
+    kind: str
+    data: dict[str, Any] = Field(sa_type=JSON)
+
+
+class AdapterChunk(SQLModel, table=True):
+    """A piece of one file of a run's adapter."""
+
+    run_id: str = Field(foreign_key="run.id", ondelete="CASCADE", primary_key=True)
+    path: str = Field(primary_key=True)
+    position: int = Field(primary_key=True)
+    sha256: str
+    content: bytes
