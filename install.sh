@@ -14,9 +14,7 @@ LAUNCHER_MARK="# Written by Tuneloft's installer."
 # Tests point this at the /sys, /dev and /opt of another machine.
 SYSROOT=${TUNELOFT_SYSROOT:-}
 
-usage() {
-    cat <<'END'
-Usage: install.sh [OPTIONS] [SOURCE]
+USAGE='Usage: install.sh [OPTIONS] [SOURCE]
 
 Installs or updates Tuneloft, then opens it. SOURCE is a git URL, a wheel (path or URL)
 or a folder. In a clone it is the clone.
@@ -26,9 +24,7 @@ or a folder. In a clone it is the clone.
   --device nvidia|amd|cpu  install for this kind of device (default: the best one found)
   --torch-index URL        take torch from this index, such as a mirror
   --uninstall              remove the program and keep your datasets, runs and models
-  --develop                make .venv in the clone, editable and with the test tools
-END
-}
+  --develop                make .venv in the clone, editable and with the test tools'
 
 say() { printf '%s\n' "$*"; }
 warn() { printf 'Warning: %s\n' "$*" >&2; }
@@ -36,18 +32,13 @@ fail() { printf 'Error: %s\n' "$*" >&2 && exit 1; }
 refuse() { printf 'Error: %s\n' "$*" >&2 && exit 2; }
 has() { command -v "$1" >/dev/null 2>&1; }
 quoted() { printf "'%s'" "$(printf '%s' "$1" | sed "s/'/'\\\\''/g")"; }
-absolute() { case $1 in /*) say "$1" ;; *) say "$PWD/$1" ;; esac; }
 
 download() {
-    if has curl; then
-        curl -fsSL --connect-timeout 10 --retry 2 -o "$2" "$1"
-    else
-        wget -q --timeout 10 --tries 3 -O "$2" "$1"
-    fi
+    if has curl; then curl -fsSL --connect-timeout 10 -o "$2" "$1"; else wget -q -T 10 -t 1 -O "$2" "$1"; fi
 }
 
 read_options() {
-    source='' device='' own_index='' launch=yes action=install develop=''
+    source='' device='' own_index='' launch=yes action=install develop='' dry_run='' checksum=''
     while [ $# -gt 0 ]; do
         case $1 in
             --no-launch) launch='' ;;
@@ -59,12 +50,9 @@ read_options() {
                 if [ "$1" = --device ]; then device=$2; else own_index=${2%/}; fi
                 shift
                 ;;
-            -h | --help) usage && exit ;;
+            -h | --help) say "$USAGE" && exit ;;
             -*) refuse "There is no option $1. See --help." ;;
-            *)
-                [ -z "$source" ] || refuse "Give one source, not both $source and $1."
-                source=$1
-                ;;
+            *) if [ -z "$source" ]; then source=$1; else refuse "Give one source, not $source and $1."; fi ;;
         esac
         shift
     done
@@ -96,7 +84,7 @@ choose_source() {
             if [ -f "$source/constraints.txt" ]; then
                 source=$(CDPATH='' cd -- "$source" && pwd)
             elif [ -f "$source" ] && [ "${source%.whl}" != "$source" ]; then
-                source=$(absolute "$source")
+                case $source in /*) ;; *) source=$PWD/$source ;; esac
             elif [ ! -e "$source" ] && [ "${source#*@*:}" != "$source" ]; then
                 source=git+ssh://${source%%:*}/${source#*:}
             else
@@ -189,9 +177,7 @@ and Instinct MI200 or newer have one."
             ;;
     esac
     device=amd hardware="AMD $arch${rocm:+, ROCm $((rocm / 100)).$((rocm % 100))}"
-    if amd_cards | grep -qv " $arch\$"; then
-        only_cards=$(amd_cards | awk -v arch="$arch" '$2 == arch { printf "%s%s", comma, $1; comma = "," }')
-    fi
+    ! amd_cards | grep -qv " $arch\$" || only_cards=$(amd_cards | sed -n "s/ $arch\$//p" | paste -sd, -)
     check_amd_driver
 }
 
@@ -211,8 +197,11 @@ another and can hang it. Remove it from your shell's profile: the installer sets
 choose_torch() {
     index='' spare_index='' only_cards='' gfx_override='' force_cpu=''
     case $device in
-        nvidia) choose_nvidia || refuse "--device nvidia was given, but no usable NVIDIA card was found." ;;
-        amd) choose_amd || refuse "--device amd was given, but no usable AMD card was found." ;;
+        nvidia | amd)
+            hardware="$device cards, of which there is none here"
+            "choose_$device" || [ -n "$own_index" ] ||
+                refuse "No usable $device card was found. To install for another machine, add --torch-index URL."
+            ;;
         '') choose_nvidia || choose_amd || device=cpu ;;
     esac
     if [ "$device" = cpu ]; then
@@ -225,12 +214,13 @@ choose_torch() {
     [ -z "$own_index" ] || index=$own_index spare_index=''
 }
 
+has_this_torch() { grep -qsxF -e "$index" "$environment/torch-index"; }
 reachable() { download "$1/torch/" /dev/null 2>/dev/null; }
 
 # An empty index stands for the user's default one, whose torch is built for CUDA 13.
 settle_index() {
     # An update during an outage keeps the torch that is there.
-    if [ "$index" = "$(cat "$environment/torch-index" 2>/dev/null)" ] || reachable "$index"; then
+    if has_this_torch || reachable "$index"; then
         return
     elif [ -n "$own_index" ]; then
         refuse "$index cannot be reached, or has no torch. Check --torch-index."
@@ -289,9 +279,7 @@ adopt_pip_index() {
 
 make_environment() {
     # Two builds of torch share files, so another build gets a clean environment.
-    if [ "$index" = "$(cat "$environment/torch-index" 2>/dev/null || say none)" ] && "$python" -c '' 2>/dev/null; then
-        return
-    fi
+    has_this_torch && "$python" -c '' 2>/dev/null && return
     export UV_PYTHON_INSTALL_DIR="$app/python"
     found=$("$uv" python find --system --no-project '>=3.11,<3.13' 2>/dev/null) || found=''
     # Triton compiles against Python's headers. uv's own Python has them; a distribution's may not.
@@ -352,24 +340,19 @@ write_launcher() {
     printf '%s\n' '#!/bin/sh' "$LAUNCHER_MARK" ". $(quoted "$environment/settings.sh")" \
         "exec $(quoted "$environment/bin/tuneloft") \"\$@\"" >"$launcher"
     chmod +x "$launcher"
-    case :$PATH: in
-        *:"${launcher%/*}":*) ;;
-        *) say "To start it by name, add this line to your shell's profile: export PATH=\"\$HOME/.local/bin:\$PATH\"" ;;
-    esac
+    [ "$(command -v tuneloft)" = "$launcher" ] ||
+        say "To start it by name, add this line to your shell's profile: export PATH=\"\$HOME/.local/bin:\$PATH\""
 }
 
 install() {
     choose_source
     choose_torch
-    [ -z "$develop" ] || environment=$source/.venv
+    if [ -n "$develop" ]; then environment=$source/.venv; else environment=$app/environment; fi
     python=$environment/bin/python
     say "Source:    $source" && say "Trains on: $hardware" && say "torch:     $index" && say "Goes into: $environment"
     has "${CC:-gcc}" || has clang || warn "There is no C compiler, which Triton needs to train on a GPU. Install one:
 sudo apt install gcc (Debian, Ubuntu) or sudo dnf install gcc (Fedora)."
-    if [ -n "$dry_run" ]; then
-        settings | sed 's/^/Setting:   /'
-        return
-    fi
+    [ -z "$dry_run" ] || { settings | sed 's/^/Setting:   /' && return; }
     [ -n "$develop" ] || [ ! -e "$launcher" ] || launcher_is_ours ||
         refuse "$launcher was put there by something else. Remove it, and run this again."
     settle_index
@@ -405,12 +388,10 @@ uninstall() {
 }
 
 main() {
-    dry_run='' checksum=''
     read_options "$@"
     check_system
     data=${XDG_DATA_HOME:-$HOME/.local/share}
     app=$data/tuneloft-program launcher=$HOME/.local/bin/tuneloft
-    environment=$app/environment
     "$action"
 }
 
