@@ -1,0 +1,41 @@
+"""How much the studio reads. Each limit lies well above real use, and docs/data.md states them all."""
+
+from ..errors import InputError
+
+MAX_UPLOAD_BYTES = 10 * 2**30
+MAX_ROW_CHARACTERS = 8_000_000
+MAX_NESTING = 64
+MAX_COLUMNS = 2000
+MAX_MESSAGES = 1000
+# A compressed file may always grow to the first size, and beyond it by the factor. Text grows 3 to 10 times.
+FREE_EXPANSION_BYTES = 256 * 2**20
+MAX_EXPANSION = 200
+# A workbook's text is held in memory while it is read.
+MAX_WORKBOOK_BYTES = 2**30
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_UPLOAD_BYTES:
+        raise InputError(f"The data is over the limit of {MAX_UPLOAD_BYTES >> 30} GB. Use a part of it.")
+
+
+def check_expansion(packed: int, unpacked: int) -> None:
+    check_file_size(unpacked)
+    if unpacked > max(FREE_EXPANSION_BYTES, packed * MAX_EXPANSION):
+        raise InputError(
+            f"The file decompresses to over {MAX_EXPANSION} times its size, which is the limit. "
+            "If it really holds a dataset, give it as uncompressed JSONL or CSV."
+        )
+
+
+def row_too_large(number: int) -> InputError:
+    return InputError(
+        f"Row {number} is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several rows."
+    )
+
+
+def row_too_deep(number: int) -> InputError:
+    return InputError(
+        f"Row {number} is nested more than {MAX_NESTING} levels deep, which is the limit. "
+        "Flatten or remove it."
+    )

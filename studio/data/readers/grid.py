@@ -1,0 +1,93 @@
+"""What CSV files and workbooks share: finding the header, and naming the cells under it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..layouts import recognise
+from ..table import Row, Skip
+
+# A row's number and its cells.
+Line = tuple[int, list[str]]
+# Filled rows looked at to find the header, and how far down among them it may be.
+SAMPLE_ROWS = 200
+_MAX_TITLE_ROWS = 20
+
+
+def filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def known_header(sample: Sequence[Line]) -> int | None:
+    """The position of a row that names the columns of a recognised layout."""
+    for position, (_, cells) in enumerate(sample[:_MAX_TITLE_ROWS]):
+        layout = recognise(cells)
+        # One word, such as "Chat", may as well be a title or a cell.
+        if layout and len(layout.parts) > 1 and all(len(name) < 20 for name in layout.parts.values()):
+            return position
+    return None
+
+
+def find_header(sample: Sequence[Line]) -> int:
+    """The header's position among the filled rows. A title above it is narrower than the table."""
+    if (known := known_header(sample)) is not None:
+        return known
+    if recognise(sample[0][1]) and not (len(sample) > 1 and _is_names(sample[1][1])):
+        return 0
+    widths = Counter(filled(cells) for _, cells in sample)
+    usual = max(widths, key=lambda width: (widths[width], width))
+    for position, (_, cells) in enumerate(sample[:_MAX_TITLE_ROWS]):
+        below = sample[position + 1][1] if position + 1 < len(sample) else []
+        # A data frame's index column has no name.
+        width = filled(cells) + (not cells[0].strip() and bool(below and below[0].strip()))
+        is_title = (
+            width < min(usual, 2)
+            or width <= usual / 2
+            or (_is_names(below) and filled(below) >= usual and (width < usual or not _is_names(cells)))
+            or (usual == 1 and filled(below) == 1 and recognise(below) is not None)
+        )
+        if not is_title:
+            return position
+    return 0
+
+
+def _is_names(cells: Sequence[str]) -> bool:
+    names = [cell.strip() for cell in cells if cell.strip()]
+    return len(set(names)) == len(names) > 1 and all(
+        re.fullmatch(r"[^\W\d][\w ()/-]{0,30}", n) for n in names
+    )
+
+
+def name_rows(header: Line, body: Iterable[Line | Skip], notes: list[str]) -> Iterator[Row | Skip]:
+    header_number, header_cells = header
+    names = _column_names(header_cells)
+    if header_number > 1:
+        notes.append(f"The column names were taken from row {header_number}.")
+    for line in body:
+        if isinstance(line, Skip):
+            yield line
+            continue
+        number, cells = line
+        if number <= header_number or not filled(cells):
+            continue
+        if filled(cells[len(names) :]):
+            yield Skip(
+                number,
+                "It has more cells than the header has names. Put quotes around a cell that holds "
+                "the separator, or name the extra column.",
+            )
+        elif cells == header_cells and len(names) > 1:
+            yield Skip(number, "It repeats the header.")
+        else:
+            yield Row(number, dict(zip(names, cells + [""] * len(names), strict=False)))
+
+
+def _column_names(header: Sequence[str]) -> list[str]:
+    last = max(position for position, cell in enumerate(header) if cell.strip())
+    names: dict[str, None] = {}
+    for position, cell in enumerate(header[: last + 1], 1):
+        name = " ".join(cell.split()) or f"column_{position}"
+        while name in names:
+            name += f"_{position}"
+        names[name] = None
+    return list(names)

@@ -1,0 +1,26 @@
+"""Parquet, a small batch at a time."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from ...errors import InputError
+from .. import limits
+from ..table import Row
+from .arrow_values import cells_of
+
+
+def read(stream: BinaryIO, notes: list[str]) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    size = stream.seek(0, 2)
+    try:
+        file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        limits.check_expansion(size, sum(group.total_byte_size for group in groups))
+        batches = file.iter_batches(batch_size=128, use_threads=False)
+        rows = (cells for batch in batches for cells in cells_of(batch, notes))
+        for number, cells in enumerate(rows, 1):
+            yield Row(number, cells)
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InputError(f"The Parquet file is damaged or cut off. Copy it again. ({error})") from None

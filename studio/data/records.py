@@ -1,0 +1,75 @@
+"""Numbered JSON records on disk. Any page or number is found without reading the rest."""
+
+import json
+import struct
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+# A record's number, and where its line starts.
+_ENTRY = struct.Struct("<qq")
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+class RecordWriter:
+    """Writes STEM.jsonl and STEM.index. Numbers must rise."""
+
+    def __init__(self, stem: Path) -> None:
+        stem.parent.mkdir(parents=True, exist_ok=True)
+        self._lines = stem.with_suffix(".jsonl").open("wb")
+        self._index = stem.with_suffix(".index").open("wb")
+        self.count = 0
+        self.size = 0
+
+    def add(self, number: int, record: Any) -> None:
+        self.add_encoded(number, to_json(record).encode())
+
+    def add_encoded(self, number: int, line: bytes) -> None:
+        self._index.write(_ENTRY.pack(number, self.size))
+        self.size += self._lines.write(line + b"\n")
+        self.count += 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lines, self._index:
+            pass
+
+
+class Records:
+    def __init__(self, stem: Path) -> None:
+        self._lines = stem.with_suffix(".jsonl")
+        self._index = stem.with_suffix(".index")
+
+    def __len__(self) -> int:
+        return self._index.stat().st_size // _ENTRY.size if self._index.exists() else 0
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return ((number, json.loads(line)) for number, line in self.lines())
+
+    def lines(self, start: int = 0) -> Iterator[tuple[int, bytes]]:
+        """Each record's number and JSON, from a position on."""
+        if not 0 <= start < len(self):
+            return
+        with self._index.open("rb") as index, self._lines.open("rb") as lines:
+            index.seek(start * _ENTRY.size)
+            while entry := index.read(_ENTRY.size):
+                number, offset = _ENTRY.unpack(entry)
+                lines.seek(offset)
+                yield number, lines.readline()
+
+    def page(self, offset: int, limit: int) -> list[tuple[int, Any]]:
+        return [(number, json.loads(line)) for number, line in islice(self.lines(offset), max(limit, 0))]
+
+    def find(self, number: int) -> Any:
+        """The record with that number, or None."""
+        if not len(self):
+            return None
+        numbers = np.memmap(self._index, dtype="<i8", mode="r")[::2]
+        found = self.page(bisect_left(numbers, number), 1)
+        return found[0][1] if found and found[0][0] == number else None

@@ -1,0 +1,175 @@
+"""A table folder: a dataset's rows as they were typed, before any meaning is given to its columns."""
+
+import hashlib
+import heapq
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..errors import InputError, NotFoundError
+from . import limits
+from .records import Records, RecordWriter, to_json
+
+Cells = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    # As the user's editor counts: the line of a JSONL or text file, the row of a sheet, the place in a list.
+    number: int
+    # Text, None, or lists and objects as JSON has them. A column that the row lacks is absent.
+    cells: Cells
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """A row that cannot be used, and why."""
+
+    row: int
+    reason: str
+
+
+class Table(BaseModel):
+    columns: list[str]
+    rows: int
+    unreadable: int
+    # SHA-256 of the rows and their numbers, so the same whatever the encoding or compression.
+    checksum: str
+    # Of the table folder.
+    size_bytes: int
+    format: str
+    # What the reader decided on the user's behalf, such as which sheet to read.
+    notes: list[str] = []
+
+
+class TableFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.table = Table.model_validate_json((path / "table.json").read_bytes())
+        self._rows = Records(path / "rows")
+        self._unreadable = Records(path / "unreadable")
+
+    def __iter__(self) -> Iterator[Row]:
+        return (Row(*record) for record in self._rows)
+
+    def with_unreadable(self) -> Iterator[Row | Skip]:
+        """Every row of the source, in order."""
+        skips = (Skip(*record) for record in self._unreadable)
+        return heapq.merge(self, skips, key=row_number)
+
+    def page(self, offset: int = 0, limit: int = 50) -> list[Row]:
+        return [Row(*record) for record in self._rows.page(offset, limit)]
+
+    def unreadable(self, offset: int = 0, limit: int = 50) -> list[Skip]:
+        return [Skip(*record) for record in self._unreadable.page(offset, limit)]
+
+    def cells(self, number: int) -> Cells | None:
+        cells: Cells | None = self._rows.find(number)
+        return cells
+
+    def row(self, number: int) -> Row:
+        if (cells := self.cells(number)) is None:
+            raise NotFoundError(f"The dataset has no readable row {number}.")
+        return Row(number, cells)
+
+    def search(self, query: str, offset: int = 0, limit: int = 50) -> list[Row]:
+        """Rows with a cell that holds the text, in any case. Reads only as far as the page needs."""
+        wanted = query.casefold()
+        as_stored = to_json(wanted)[1:-1]
+        likely = (
+            Row(number, json.loads(line))
+            for number, line in self._rows.lines()
+            if as_stored in line.decode().casefold()
+        )
+        found = (row for row in likely if any(wanted in text.casefold() for text in texts_in(row.cells)))
+        return list(islice(found, max(offset, 0), max(offset + limit, 0)))
+
+
+def row_number(item: Row | Skip) -> int:
+    return item.number if isinstance(item, Row) else item.row
+
+
+def cell_text(value: Any) -> str:
+    """A cell as it appears in a prompt or on a page. Nothing is never the word "None"."""
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
+        return ", ".join(cell_text(item) for item in value if item is not None)
+    return json.dumps(value, ensure_ascii=False)
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+    else:
+        yield cell_text(value)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(limits.MAX_NESTING):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return False
+    return True
+
+
+def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: list[str]) -> Table:
+    """Fill a table folder. `notes` is read once the rows are, so a reader may add to it as it goes."""
+    columns: dict[str, Any] = {}
+    checksum = hashlib.sha256()
+    with RecordWriter(folder / "rows") as rows, RecordWriter(folder / "unreadable") as unreadable:
+        for item in source:
+            line = _encode(item) if isinstance(item, Row) else item
+            if isinstance(line, Skip):
+                line = to_json(line.reason).encode(errors="replace")
+                unreadable.add_encoded(row_number(item), line)
+            elif isinstance(item, Row):
+                rows.add_encoded(item.number, line)
+                columns.update(item.cells)
+            checksum.update(b"%d %b\n" % (row_number(item), line))
+            limits.check_file_size(rows.size)
+            if len(columns) > limits.MAX_COLUMNS:
+                raise InputError(
+                    f"The data has over {limits.MAX_COLUMNS:,} columns, which is the limit. "
+                    "Give each example a row, and every row the same columns."
+                )
+    if not rows.count:
+        raise nothing_readable(Records(folder / "unreadable"))
+    table = Table(
+        columns=list(columns),
+        rows=rows.count,
+        unreadable=unreadable.count,
+        checksum=checksum.hexdigest(),
+        size_bytes=sum(file.stat().st_size for file in folder.iterdir()),
+        format=format,
+        notes=notes,
+    )
+    (folder / "table.json").write_text(table.model_dump_json(indent=2), encoding="utf-8")
+    return table
+
+
+def nothing_readable(unreadable: Records) -> InputError:
+    for number, reason in unreadable.page(0, 1):
+        return InputError(f"No usable rows: none can be read. Row {number}: {reason}")
+    return InputError("No usable rows: the data is empty, or only names its columns. Add some rows.")
+
+
+def _encode(row: Row) -> bytes | Skip:
+    if is_too_deep(row.cells):
+        raise limits.row_too_deep(row.number)
+    text = to_json(row.cells)
+    if len(text) > limits.MAX_ROW_CHARACTERS:
+        raise limits.row_too_large(row.number)
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return Skip(row.number, "It holds a broken character. Retype it, and save the file as UTF-8.")
