@@ -3,10 +3,9 @@
 # Nothing runs before the last line, so a download that was cut off does nothing.
 set -eu
 
-# scripts/release fills these in.
+# scripts/release fills in these two.
 RELEASE_SOURCE=''
 RELEASE_SHA256=''
-
 UV_VERSION=0.13.15
 PYTORCH_INDEXES=https://download.pytorch.org/whl
 AMD_INDEXES=https://repo.amd.com/rocm/whl
@@ -94,8 +93,6 @@ choose_source() {
     esac
     [ -z "$develop" ] || [ -d "$source" ] || refuse "--develop works in a clone only."
 }
-
-# ---- Which torch suits this machine. Sets device, hardware, index, spare_index and the launcher's settings.
 
 has_pci_gpu() {
     for slot in "$SYSROOT"/sys/bus/pci/devices/*; do
@@ -194,6 +191,7 @@ Run \`sudo usermod -aG render,video \$USER\`, then log out and in again."
 another and can hang it. Remove it from your shell's profile: the installer sets it where it is needed."
 }
 
+# Sets device, hardware, index, spare_index, and what goes into the launcher's settings.
 choose_torch() {
     index='' spare_index='' only_cards='' gfx_override='' force_cpu=''
     case $device in
@@ -255,8 +253,6 @@ settings() {
     [ -z "$only_cards" ] || say "env | grep -qE '^(ROCR|HIP|CUDA)_VISIBLE_DEVICES=' || export ROCR_VISIBLE_DEVICES=$only_cards"
 }
 
-# ---- Installing
-
 find_uv() {
     for uv in uv "$app/uv/bin/uv"; do
         # An older uv cannot leave packages out.
@@ -266,7 +262,7 @@ find_uv() {
     download "https://astral.sh/uv/$UV_VERSION/install.sh" "$work/uv.sh" 2>/dev/null &&
         UV_UNMANAGED_INSTALL=$app/uv/bin sh "$work/uv.sh" --quiet && return
     warn "uv's own site cannot be reached, so uv comes from your Python package index."
-    python3 -m pip install --quiet --upgrade --target "$app/uv" "uv==$UV_VERSION" ||
+    python3 -m pip install --quiet --upgrade --no-user --target "$app/uv" "uv==$UV_VERSION" ||
         fail "uv could not be fetched. Check the network, or install uv or pip (python3-pip), and run this again."
 }
 
@@ -277,18 +273,17 @@ adopt_pip_index() {
     [ -z "$mirror" ] || export UV_DEFAULT_INDEX="$mirror"
 }
 
-make_environment() {
-    # Two builds of torch share files, so another build gets a clean environment.
-    has_this_torch && "$python" -c '' 2>/dev/null && return
+# Triton compiles against Python's headers. uv's own Python has them; a distribution's may not.
+find_python() {
+    python=$("$uv" python find --system --no-project '>=3.11,<3.13' 2>/dev/null) &&
+        [ -f "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ] && return
     export UV_PYTHON_INSTALL_DIR="$app/python"
-    found=$("$uv" python find --system --no-project '>=3.11,<3.13' 2>/dev/null) || found=''
-    # Triton compiles against Python's headers. uv's own Python has them; a distribution's may not.
-    if [ -z "$found" ] || [ ! -f "$("$found" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ]; then
-        "$uv" venv --quiet --clear --managed-python --python 3.12 "$environment" && return
-        [ -n "$found" ] || fail "Python 3.12 could not be downloaded. Install Python 3.11 or 3.12, and run this again."
-        warn "Python 3.12 could not be downloaded, so $found is used. A GPU needs its headers (python3-dev)."
+    if "$uv" python install --no-bin 3.12; then
+        python=$("$uv" python find --system --no-project --managed-python 3.12)
+    else
+        [ -n "$python" ] || fail "Python 3.12 could not be downloaded. Install Python 3.11 or 3.12, and run this again."
+        warn "Python 3.12 could not be downloaded, so $python is used. A GPU needs its headers (python3-dev)."
     fi
-    "$uv" venv --quiet --clear --python "$found" "$environment"
 }
 
 # Sets package to what uv installs, and constraints to the versions that it was tested with.
@@ -309,12 +304,16 @@ fetch_package() {
             package=$(find "$work/dist" -name '*.whl')
             ;;
     esac
-    "$uv" pip install --quiet --python "$python" --no-deps --refresh --target "$work/unpacked" "$package" ||
+    "$uv" pip install --quiet --python "$python" --no-deps --reinstall-package tuneloft --target unpacked "$package" ||
         fail "$source could not be read. uv's message is above."
-    cp "$work/unpacked/share/tuneloft/constraints.txt" constraints.txt 2>/dev/null || refuse "$source is not Tuneloft."
+    cp unpacked/share/tuneloft/constraints.txt . 2>/dev/null || refuse "$source is not Tuneloft."
 }
 
 install_packages() {
+    # Two builds of torch share files, so another build gets a clean environment.
+    { has_this_torch && "$environment/bin/python" -c '' 2>/dev/null; } ||
+        "$uv" venv --quiet --clear --python "$python" "$environment"
+    python=$environment/bin/python
     say "Installing torch. The first time, this downloads several GB."
     grep -E '^torch(vision)?==' constraints.txt >torch.txt
     "$uv" pip install --python "$python" ${index:+--index "$index"} --requirements torch.txt ||
@@ -348,7 +347,6 @@ install() {
     choose_source
     choose_torch
     if [ -n "$develop" ]; then environment=$source/.venv; else environment=$app/environment; fi
-    python=$environment/bin/python
     say "Source:    $source" && say "Trains on: $hardware" && say "torch:     $index" && say "Goes into: $environment"
     has "${CC:-gcc}" || has clang || warn "There is no C compiler, which Triton needs to train on a GPU. Install one:
 sudo apt install gcc (Debian, Ubuntu) or sudo dnf install gcc (Fedora)."
@@ -357,13 +355,12 @@ sudo apt install gcc (Debian, Ubuntu) or sudo dnf install gcc (Fedora)."
         refuse "$launcher was put there by something else. Remove it, and run this again."
     settle_index
     start=$PWD work=$(mktemp -d)
-    trap 'rm -rf "$work"' EXIT
-    trap 'exit 130' INT TERM
+    trap 'rm -rf "$work"' EXIT && trap 'exit 130' INT TERM
     # Away from any project whose uv settings would apply. uv also splits the paths of lists at spaces.
     cd "$work"
     find_uv
     adopt_pip_index
-    make_environment
+    find_python
     if [ -n "$develop" ]; then
         cp "$source/constraints.txt" .
         install_packages --editable "${source}[dev]"

@@ -18,7 +18,7 @@ from pydantic import BaseModel, computed_field
 from .hardware import amd, nvidia
 from .hardware.detect import cpu, cpu_is_forced, gpus, torch_kind, training_device
 from .hardware.device import Device
-from .hardware.system_files import ROOT, read_text
+from .hardware.system_files import ROOT, has_pci_gpu, read_text
 from .settings import Home
 
 GB = 1024**3
@@ -105,9 +105,7 @@ def _why_no_gpu(visible: list[Device], root: Path) -> Finding:
         fix = REINSTALL
     elif visible:
         message = f"UNSLOTH_FORCE_CPU=1 keeps training off {visible[0].name}."
-        fix = (
-            f"Unset it, unless the installer set it for want of a torch for this card. {REINSTALL}"
-        )
+        fix = f"Unset it. The installer sets it where it finds no torch for the card. {REINSTALL}"
     elif nvidia.cards() or amd.cards(root):
         masks = " ".join(f"{name}={os.environ[name]}" for name in MASKS if name in os.environ)
         message, fix = f"Every GPU is hidden by {masks}.", "Unset that, or name a card in it."
@@ -115,6 +113,12 @@ def _why_no_gpu(visible: list[Device], root: Path) -> Finding:
         status = "warning" if cpu_is_forced() else "problem"
         message = "NVIDIA's driver is loaded but shows no card."
         fix = "After a driver update, restart the machine. In a container, add --gpus all."
+    elif has_pci_gpu(nvidia.VENDOR, root):
+        message = "There is an NVIDIA card, but its driver is not running."
+        fix = f"Install NVIDIA's driver and restart. {REINSTALL}"
+    elif has_pci_gpu(amd.VENDOR, root):
+        message = "There is an AMD card, but ROCm cannot see it."
+        fix = "Run `sudo modprobe amdgpu`. In a container, add --device /dev/kfd --device /dev/dri."
     else:
         return Finding(topic="GPU", status="ok", message="No GPU was found. Small models train on the CPU.")
     return Finding(topic="GPU", status=status, message=message, fix=fix)

@@ -11,6 +11,8 @@ from .device import Device
 from .processor import cpu
 from .visibility import select
 
+VENDOR = 0x10DE
+
 
 def visible_cards() -> list[Device]:
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
