@@ -1,4 +1,5 @@
 """Alembic migrations, applied whenever the database is opened.
 
-After changing `studio/store/tables.py`, run `python -m tuneloft.migrations "What changed"` and read the result.
+After changing `studio/store/tables.py`, run `python -m tuneloft.migrations "What changed"`,
+and read the file that it writes.
 """

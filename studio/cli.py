@@ -60,7 +60,7 @@ def serve(
 
 @app.command()
 def train(recipe: RecipeFile, as_json: AsJson = False) -> None:
-    """Train to the end. Ctrl-C stops with a checkpoint."""
+    """Train to the end; Ctrl-C stops with a checkpoint."""
     from .terminal import training
 
     training.train(recipe, as_json)
@@ -85,7 +85,7 @@ def export(
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
     as_json: AsJson = False,
 ) -> None:
-    """Write a finished run's files into a folder, once they have been checked."""
+    """Check a finished run's files and write them to a folder."""
     from .terminal import exporting
 
     exporting.export(run, format, out, as_json)
@@ -117,7 +117,7 @@ def stop(run: RunName, as_json: AsJson = False) -> None:
 
 @app.command()
 def resume(run: RunName, as_json: AsJson = False) -> None:
-    """Train a stopped or failed run to the end, from its newest checkpoint."""
+    """Go on with a stopped or failed run from its checkpoint."""
     from .terminal import training
 
     training.resume(run, as_json)

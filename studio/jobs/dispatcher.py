@@ -32,11 +32,9 @@ log = logging.getLogger(__name__)
 class Dispatcher:
     """With `only`, it launches just the jobs with those ids, as a command does when there is no server."""
 
-    def __init__(
-        self, store: Store, launcher: LocalLauncher | None = None, only: Collection[str] | None = None
-    ) -> None:
+    def __init__(self, store: Store, only: Collection[str] | None = None) -> None:
         self._store = store
-        self._launcher = launcher or LocalLauncher(store.home)
+        self._launcher = LocalLauncher(store.home)
         self._only = only
         self._lock = FileLock(store.home.root / "dispatcher.lock", thread_local=False)
         self._database = ChangeWatcher(store)
@@ -203,8 +201,8 @@ class Dispatcher:
                 states.end(session, job, Status.stopped)
             elif job.restarts >= MAX_RESTARTS:
                 message = (
-                    f"The worker ended without a word {job.restarts + 1} times in a row. Most often the system "
-                    "ended it for lack of memory: close other programs or choose a smaller model, and try again. "
+                    f"The worker was cut off {job.restarts + 1} times in a row. Most often the system is "
+                    "short of memory: close other programs or choose a smaller model, and try again. "
                     f"The log is {self._store.folder(job).log}."
                 )
                 states.end(session, job, Status.failed, message)

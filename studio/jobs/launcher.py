@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
@@ -26,15 +26,14 @@ class Worker:
 
 
 class LocalLauncher:
-    def __init__(self, home: Home, command: Sequence[str] = WORKER) -> None:
+    def __init__(self, home: Home) -> None:
         self._home = home
-        self._command = command
         self._children: dict[int, subprocess.Popen[bytes]] = {}
 
     def launch(self, folder: JobFolder) -> Worker:
         with folder.log.open("ab") as log:
             child = subprocess.Popen(
-                [*self._command, str(folder.path)],
+                [*WORKER, str(folder.path)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,

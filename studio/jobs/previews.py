@@ -21,7 +21,10 @@ def start_preview(store: Store, recipe: Recipe, card: str | None = None, fresh: 
     """Unless `fresh`, a recent preview of the same recipe is given back. A failed one is tried again."""
     recipe, dataset, eval_dataset = resolve(store, recipe)
     preview = Preview(
-        recipe=recipe, card=card, dataset_id=dataset.id, eval_dataset_id=eval_dataset and eval_dataset.id
+        recipe=recipe,
+        card=card,
+        dataset_id=dataset.id,
+        eval_dataset_id=eval_dataset.id if eval_dataset else None,
     )
     with store.read() as session:
         earlier = session.exec(select(Preview).order_by(col(Preview.created_at).desc())).all()

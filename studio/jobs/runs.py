@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Select
 from sqlmodel import Session, col, select
 
 from ..errors import ConflictError, InputError, NotFoundError
@@ -40,8 +39,9 @@ def find_run(session: Session, id_or_name: str) -> Run:
 
 def list_runs(store: Store, limit: int | None = None, offset: int = 0) -> list[RunSummary]:
     """Newest first."""
-    columns = Run.metadata.tables["run"].c
-    query = Select(*(columns[name] for name in RunSummary.model_fields)).order_by(columns.created_at.desc())
+    table = Run.metadata.tables["run"]
+    columns = [table.c[name] for name in RunSummary.model_fields]
+    query = table.select().with_only_columns(*columns).order_by(table.c.created_at.desc())
     with store.read() as session:
         rows = session.connection().execute(query.limit(limit).offset(offset)).mappings()
         return [RunSummary(**row) for row in rows]
@@ -80,7 +80,7 @@ def start_run(store: Store, recipe: Recipe, key: str | None = None) -> Run:
         recipe=recipe,
         dataset_id=dataset.id,
         dataset_name=dataset.name,
-        eval_dataset_id=eval_dataset and eval_dataset.id,
+        eval_dataset_id=eval_dataset.id if eval_dataset else None,
         start_key=key or None,
     )
     fill_folder(store, recipe, store.folder(run))
@@ -170,11 +170,8 @@ def resume_run(store: Store, id_or_name: str) -> Run:
         _check_resumable(run)
         if sources:
             dataset, eval_dataset = sources
-            run.stage, run.dataset_id, run.eval_dataset_id = (
-                "import",
-                dataset.id,
-                eval_dataset and eval_dataset.id,
-            )
+            run.stage, run.dataset_id = "import", dataset.id
+            run.eval_dataset_id = eval_dataset.id if eval_dataset else None
             enqueue_with_datasets(session, run)
         else:
             states.enqueue(session, run)

@@ -81,9 +81,9 @@ class ExportView(JobState):
     run_id: str
     format: str
     verified: bool
-    checks: list[Check] = []
-    size_bytes: int | None = None
+    checks: list[Check]
+    size_bytes: int | None
 
     @classmethod
     def of(cls, export: Export) -> Self:
-        return cls.model_validate(export, update=dict(export.report or {}))
+        return cls.model_validate(export, update=dict(export.report or {"checks": [], "size_bytes": None}))

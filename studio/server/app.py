@@ -10,7 +10,6 @@ from fastapi.staticfiles import StaticFiles
 
 from .. import __version__
 from ..jobs.dispatcher import Dispatcher
-from ..jobs.launcher import LocalLauncher
 from ..store.database import Store
 from . import api, pages
 from .access import AccessControl
@@ -21,16 +20,14 @@ from .streams import Feed
 MAX_BODY_BYTES = 2 * 2**20
 
 
-def create_app(
-    store: Store, host_names: Collection[str] = (), launcher: LocalLauncher | None = None
-) -> FastAPI:
+def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
     """`host_names` are those it answers to, besides localhost and addresses."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.feed = Feed(store)
         watching = asyncio.create_task(app.state.feed.watch())
-        with Dispatcher(store, launcher).in_background():
+        with Dispatcher(store).in_background():
             yield
         watching.cancel()
 

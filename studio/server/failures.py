@@ -42,7 +42,7 @@ def translate_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
-        return ours(request([_by_field(mistake) for mistake in error.errors()]))
+        return ours(request, RecipeError(dict(map(_explain, error.errors()))))
 
     @app.exception_handler(HTTPException)
     def http(request: Request, error: HTTPException) -> Response:

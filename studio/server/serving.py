@@ -13,7 +13,6 @@ from urllib.parse import urlencode
 import uvicorn
 
 from ..errors import InputError
-from ..jobs.launcher import LocalLauncher
 from ..store.database import Store
 from .app import create_app
 
@@ -29,7 +28,6 @@ def serve(
     browser: bool = False,
     root_path: str = "",
     host_names: Sequence[str] = (),
-    launcher: LocalLauncher | None = None,
 ) -> None:
     listener = _listen(host, port)
     # Uploads are spooled to the temporary folder, and /tmp is often RAM.
@@ -37,7 +35,7 @@ def serve(
     spool.mkdir(parents=True, exist_ok=True)
     tempfile.tempdir = str(spool)
     config = uvicorn.Config(
-        create_app(store, host_names, launcher),
+        create_app(store, host_names),
         root_path="/" + root_path.strip("/") if root_path.strip("/") else "",
         log_level="warning",
         # It would hold the token of each sign-in link.

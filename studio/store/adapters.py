@@ -90,7 +90,7 @@ def _rebuild_file(store: Store, run: Run, name: str, path: Path) -> None:
             if hashlib.sha256(content).hexdigest() != digest:
                 path.unlink()
                 raise TuneloftError(
-                    f"The stored copy of {name} in {run.name} fails its checksum, so the database is damaged. "
-                    "Clone the run to train it again."
+                    f"The stored copy of {name} in {run.name} fails its checksum: "
+                    "the database is damaged. Clone the run to train it again."
                 )
             file.write(content)

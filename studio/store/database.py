@@ -90,11 +90,12 @@ class ChangeWatcher:
 
     def __init__(self, store: Store) -> None:
         self._connection = sqlite3.connect(store.home.database, timeout=BUSY_SECONDS, check_same_thread=False)
-        self._version = None
+        self._version: tuple[int] | None = None
 
     def changed(self) -> bool:
-        before, self._version = self._version, self._connection.execute("PRAGMA data_version").fetchone()
-        return self._version != before
+        before = self._version
+        self._version = self._connection.execute("PRAGMA data_version").fetchone()
+        return bool(self._version != before)
 
 
 def _configure(connection: sqlite3.Connection, _: Any) -> None:

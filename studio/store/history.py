@@ -1,9 +1,10 @@
 """What has happened to a job: one numbered sequence of metrics and other events."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Select, union
+from sqlalchemy import union
 from sqlmodel import Session, col, delete, func, insert, select
 
 from .database import Store
@@ -75,8 +76,8 @@ def _step_of_event() -> Any:
 
 
 def events_of(session: Session, job: Job, kind: str) -> list[dict[str, Any]]:
-    found = select(Event.data).where(Event.job_id == job.id, Event.kind == kind).order_by(col(Event.id))
-    return list(session.exec(found))
+    found = select(Event).where(Event.job_id == job.id, Event.kind == kind).order_by(col(Event.id))
+    return [event.data for event in session.exec(found)]
 
 
 def notes_of(store: Store, job: Job) -> list[dict[str, Any]]:
@@ -90,17 +91,22 @@ def metrics_of(session: Session, run: Run, points: int | None = None) -> list[di
     query = _measurements(run.id)
     if points is not None and run.step > points:
         query = query.where(METRICS.c.event_id.in_(_extremes(run, points)))
-    rows = [dict(zip(MEASURED, row[1:], strict=True)) for row in session.connection().execute(query)]
+    rows = [_by_name(row) for row in session.connection().execute(query)]
     for row in rows:
         if row["step"] in held_out:
             row["held_out_loss"] = held_out[row["step"]]
     return rows
 
 
-def _measurements(run_id: str) -> Select[Any]:
+def _measurements(run_id: str) -> Any:
+    """Plain rows: a long run has too many to make objects of."""
     columns = METRICS.c
-    query = Select(columns.event_id, *(columns[name] for name in MEASURED))
+    query = METRICS.select().with_only_columns(columns.event_id, *(columns[name] for name in MEASURED))
     return query.where(columns.run_id == run_id).order_by(columns.event_id)
+
+
+def _by_name(row: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(MEASURED, row[1:], strict=True))
 
 
 def _extremes(run: Run, points: int) -> Any:
@@ -125,6 +131,7 @@ def events_after(session: Session, job_id: str, after: int, limit: int = 2000) -
     others = select(Event).where(Event.job_id == job_id, Event.id > after).order_by(col(Event.id))
     events = [Numbered(event.id, event.kind, event.data) for event in session.exec(others.limit(limit))]
     metrics = _measurements(job_id).where(METRICS.c.event_id > after).limit(limit)
-    for id, *values in session.connection().execute(metrics):
-        events.append(Numbered(id, "metric", dict(zip(MEASURED, values, strict=True))))
+    events += [
+        Numbered(row.event_id, "metric", _by_name(row)) for row in session.connection().execute(metrics)
+    ]
     return sorted(events, key=lambda event: event.id)[:limit]

@@ -1,0 +1,67 @@
+"""`runs`, `show`, `stop` and `delete`."""
+
+from ..jobs import runs
+from ..jobs.dispatcher import Dispatcher
+from ..store.database import Store
+from .output import advice, print_json, print_table, say
+from .training import describe, print_run_json
+from .waiting import wait_for
+
+
+def caught_up_store() -> Store:
+    """Workers may have gone on, or ended, with no server to follow them."""
+    store = Store.from_environment()
+    Dispatcher(store, only=[]).tick()
+    return store
+
+
+def list_runs(as_json: bool) -> None:
+    found = runs.list_runs(caught_up_store())
+    if as_json:
+        print_json([run.model_dump(mode="json") for run in found])
+    elif not found:
+        say("There are no runs yet. Start one with `tuneloft`, or with `tuneloft train RECIPE.yaml`.")
+    else:
+        rows = [
+            (
+                run.id,
+                run.name,
+                run.status,
+                f"{run.step}/{run.total_steps}" if run.total_steps else "",
+                "" if run.loss is None else f"{run.loss:.4f}",
+                f"{run.created_at.astimezone():%Y-%m-%d %H:%M}",
+            )
+            for run in found
+        ]
+        print_table(("Id", "Name", "Status", "Step", "Loss", "Created"), rows)
+
+
+def show(name: str, as_json: bool) -> None:
+    store = caught_up_store()
+    history = runs.run_history(store, name, points=0)
+    run = history.run
+    if as_json:
+        print_run_json(store, run)
+        return
+    say(describe(run), "bold")
+    if run.error:
+        say(run.error, "red")
+    if run.engine:
+        say(f"Engine: {run.engine['name']}. {run.engine['reason']}")
+    for note in history.notes:
+        say(advice(note["text"], note.get("fix")))
+    say(f"Log: {store.folder(run).log}\n\n{run.recipe.to_yaml().rstrip()}")
+
+
+def stop(name: str, as_json: bool) -> None:
+    store = caught_up_store()
+    run = wait_for(store, runs.stop_run(store, name), stop=lambda: None)
+    if as_json:
+        print_run_json(store, run)
+    else:
+        say(describe(run))
+
+
+def delete(name: str) -> None:
+    runs.delete_run(caught_up_store(), name)
+    say(f"Deleted {name}.")

@@ -1,0 +1,88 @@
+"""`plan`: what the wizard's Review shows, as text."""
+
+from pathlib import Path
+
+from ..data.audit import Audit, finding_rows
+from ..jobs import previews, states
+from ..jobs.views import PreviewView
+from ..planning.plan import Plan
+from ..recipe import load_recipe
+from ..store.database import Store
+from .output import advice, duration, print_json, print_table, say, size
+from .waiting import wait_for
+
+BAR_WIDTH = 30
+ROWS_NAMED = 5
+
+
+def plan(recipe_file: Path, card: str | None, as_json: bool) -> None:
+    recipe = load_recipe(recipe_file)
+    store = Store.from_environment()
+    queued = previews.start_preview(store, recipe, card, fresh=True)
+    preview = wait_for(store, queued, stop=lambda: previews.stop_preview(store, queued.id), quiet=True)
+    states.raise_unless_finished(preview)
+    if as_json:
+        print_json(PreviewView.of(preview).model_dump(mode="json"))
+    elif preview.prepared:
+        _show_audit(preview.prepared.audit, store.folder(preview).data)
+        _show_cost(preview.prepared.plan)
+        _show_advice(preview.prepared.plan)
+
+
+def _show_audit(audit: Audit, data: Path) -> None:
+    say("Data", "bold")
+    say(audit.layout)
+    say(
+        f"{audit.source_rows:,} rows: {audit.train_rows:,} to train on, {audit.held_out_rows:,} held out, "
+        f"{audit.skipped_rows:,} skipped."
+    )
+    say(f"{audit.tokens:,} tokens, {audit.trained_share:.0%} of them trained. Stop token: {audit.stop_token}")
+    say(
+        f"Tokens in a row: median {audit.median_length:,}, longest {audit.longest:,}. "
+        f"max_length is {audit.max_length:,}; {audit.suggested_max_length:,} is suggested."
+    )
+    for finding in audit.findings:
+        numbers = ", ".join(str(row.row) for row in finding_rows(data, finding.key, limit=ROWS_NAMED))
+        more = ", ..." if finding.count > ROWS_NAMED else ""
+        text = f"- {finding.title} (rows {numbers}{more}). {finding.detail}"
+        say(advice(text, finding.fix), "yellow" if finding.level == "warning" else None)
+    for note in audit.notes:
+        say(f"- {note}")
+
+
+def _show_cost(plan: Plan) -> None:
+    chosen, learning = plan.execution, plan.learning
+    estimate = " (an estimate: this machine does not have it)" if plan.hypothetical else ""
+    say(f"\n{chosen.method} on {plan.device.name}{estimate}", "bold")
+    say(
+        f"{learning.total_steps:,} steps of {learning.batch_size:,} rows ({learning.epochs:.3g} epochs): "
+        f"about {duration(chosen.seconds)}, and {size(chosen.disk_bytes)} of disk.\n"
+    )
+    whole = max(plan.available_bytes, chosen.peak_bytes, 1)
+    parts = {**chosen.memory, "Peak": chosen.peak_bytes, "Available": plan.available_bytes}
+    bars = [(part, size(count), "#" * round(BAR_WIDTH * count / whole)) for part, count in parts.items()]
+    print_table(("Memory", "", ""), bars)
+    say()
+    methods = [
+        (
+            one.method + (" (chosen)" if one.method == chosen.method else ""),
+            size(one.peak_bytes),
+            "yes" if one.fits else "no",
+            duration(one.seconds),
+            size(one.disk_bytes),
+        )
+        for one in plan.methods
+    ]
+    print_table(("Method", "Peak memory", "Fits", "Time", "Disk"), methods)
+
+
+def _show_advice(plan: Plan) -> None:
+    say("\nChoices", "bold")
+    for choice in plan.choices:
+        say(f"- {choice.setting}: {choice.value}. {choice.reason}")
+    if plan.notes:
+        say("\nAdvice", "bold")
+    for note in plan.notes:
+        say(f"- {advice(note.text, note.fix)}", "yellow" if note.level == "warning" else None)
+    if plan.refusal:
+        say(f"\nThis run cannot start. {advice(plan.refusal.text, plan.refusal.fix)}", "bold red")

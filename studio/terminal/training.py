@@ -1,0 +1,86 @@
+"""`train`, `resume`, `clone` and `further`: queue a run and see it to its end."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import InputError, TuneloftError
+from ..jobs import runs, states
+from ..jobs.views import RunView
+from ..recipe import load_recipe
+from ..store.database import Store
+from ..store.tables import Run, Status
+from .output import duration, print_json, say
+from .waiting import wait_for
+
+
+def train(recipe_file: Path, as_json: bool) -> None:
+    recipe = load_recipe(recipe_file)
+    store = Store.from_environment()
+    _see_through(store, runs.start_run(store, recipe), as_json)
+
+
+def resume(name: str, as_json: bool) -> None:
+    store = Store.from_environment()
+    run = runs.get_run(store, name)
+    # A run whose terminal or server went away is taken up as it is.
+    _see_through(store, run if run.active else runs.resume_run(store, run.id), as_json)
+
+
+def clone(name: str, changes: list[str], as_json: bool) -> None:
+    store = Store.from_environment()
+    _see_through(store, runs.start_run(store, runs.clone_recipe(store, name, _parse(changes))), as_json)
+
+
+def further(name: str, changes: list[str], as_json: bool) -> None:
+    store = Store.from_environment()
+    _see_through(store, runs.start_run(store, runs.further_recipe(store, name, _parse(changes))), as_json)
+
+
+def _parse(changes: list[str]) -> dict[str, Any]:
+    parsed: dict[str, Any] = {}
+    for change in changes:
+        setting, equals, value = change.partition("=")
+        if not equals:
+            raise InputError(f"--set {change} has no value. Write SETTING=VALUE, as in --set epochs=2.")
+        try:
+            # Templates and names are taken as typed: YAML would read {text} as a mapping.
+            is_text = setting in ("name", "system", "prompt", "answer")
+            parsed[setting] = value if is_text else yaml.safe_load(value)
+        except (yaml.YAMLError, RecursionError):
+            raise InputError(f"--set {change} cannot be read. Write the value as a recipe has it.") from None
+    return parsed
+
+
+def _see_through(store: Store, run: Run, as_json: bool) -> None:
+    run = wait_for(store, run, stop=lambda: runs.stop_run(store, run.id))
+    if as_json and not run.bad_input:
+        print_run_json(store, run)
+    if run.status == Status.stopped:
+        raise TuneloftError(f"Stopped at step {run.step:,}. To go on: tuneloft resume {run.id}")
+    if run.status == Status.failed and not run.bad_input:
+        raise TuneloftError(
+            f"{run.error}\nLog: {store.folder(run).log}\nTo try again: tuneloft resume {run.id}"
+        )
+    states.raise_unless_finished(run)
+    if not as_json:
+        say(describe(run))
+        if run.prepared and run.prepared.exports:
+            say(f"Next: tuneloft export {run.id} --format {run.prepared.exports[-1]} --out FOLDER")
+
+
+def print_run_json(store: Store, run: Run) -> None:
+    history = runs.run_history(store, run.id)
+    print_json({**RunView.of(history).model_dump(mode="json"), "metrics": history.metrics})
+
+
+def describe(run: Run) -> str:
+    parts = [f"{run.name} ({run.id}): {run.status}"]
+    if run.total_steps:
+        parts.append(f"step {run.step:,} of {run.total_steps:,}")
+    if run.started_at and run.ended_at:
+        parts.append(f"after {duration((run.ended_at - run.started_at).total_seconds())}")
+    losses = {"loss": run.loss, "held-out loss": run.held_out_loss}
+    parts += [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
+    return ", ".join(parts) + "."
