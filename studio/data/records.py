@@ -8,8 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 # A record's number, and where its line starts.
 _ENTRY = struct.Struct("<qq")
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -70,6 +68,11 @@ class Records:
         """The record with that number, or None."""
         if not len(self):
             return None
-        numbers = np.memmap(self._index, dtype="<i8", mode="r")[::2]
-        found = self.page(bisect_left(numbers, number), 1)
+        with self._index.open("rb") as index:
+
+            def number_at(position: int) -> int:
+                index.seek(position * _ENTRY.size)
+                return int(_ENTRY.unpack(index.read(_ENTRY.size))[0])
+
+            found = self.page(bisect_left(range(len(self)), number, key=number_at), 1)
         return found[0][1] if found and found[0][0] == number else None
