@@ -262,7 +262,7 @@ find_uv() {
     download "https://astral.sh/uv/$UV_VERSION/install.sh" "$work/uv.sh" 2>/dev/null &&
         UV_UNMANAGED_INSTALL=$app/uv/bin sh "$work/uv.sh" --quiet && return
     warn "uv's own site cannot be reached, so uv comes from your Python package index."
-    python3 -m pip install --quiet --upgrade --no-user --target "$app/uv" "uv==$UV_VERSION" ||
+    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --upgrade --no-user --target "$app/uv" "uv==$UV_VERSION" ||
         fail "uv could not be fetched. Check the network, or install uv or pip (python3-pip), and run this again."
 }
 
@@ -325,9 +325,12 @@ install_packages() {
         cpu) printf '%s\n' torch torchvision xformers ;;
         amd) printf '%s\n' torch torchvision xformers triton ;;
     esac >excludes.txt
+    # What torch brought along moves to the tested versions, which torch's own index may lack.
+    "$uv" pip freeze --quiet --python "$python" |
+        awk -F == '!pins { have[$1] } pins && $1 in have' - pins=1 constraints.txt >present.txt
     say "Installing Tuneloft."
     "$uv" pip install --python "$python" --constraints constraints.txt --excludes excludes.txt \
-        --reinstall-package tuneloft "$@" ||
+        --requirements present.txt --reinstall-package tuneloft "$@" ||
         fail "Tuneloft could not be installed. uv's message is above. Running this again continues from here."
     settings >"$environment/settings.sh"
 }
@@ -367,7 +370,7 @@ sudo apt install gcc (Debian, Ubuntu) or sudo dnf install gcc (Fedora)."
         return
     fi
     fetch_package
-    install_packages "$package"
+    install_packages --compile-bytecode "$package"
     write_launcher
     cd "$start" && rm -rf "$work"
     say "Checking the installation."

@@ -87,7 +87,7 @@ def check_gpus(root: Path = ROOT) -> Iterator[Finding]:
         yield Finding(
             topic="GPU",
             status="warning",
-            message=f"{device.name} is older than the cards that Unsloth's kernels support (V100, T4, RTX 20).",
+            message=f"{device.name} is older than Unsloth's kernels support (V100, T4, RTX 20).",
             fix="Choose another card with CUDA_VISIBLE_DEVICES, or the CPU with UNSLOTH_FORCE_CPU=1.",
         )
     if device.kind == "rocm":
@@ -105,7 +105,7 @@ def _why_no_gpu(visible: list[Device], root: Path) -> Finding:
         fix = REINSTALL
     elif visible:
         message = f"UNSLOTH_FORCE_CPU=1 keeps training off {visible[0].name}."
-        fix = f"Unset it. The installer sets it where it finds no torch for the card. {REINSTALL}"
+        fix = f"Unset it. The installer sets it when no torch suits the card. {REINSTALL}"
     elif nvidia.cards() or amd.cards(root):
         masks = " ".join(f"{name}={os.environ[name]}" for name in MASKS if name in os.environ)
         message, fix = f"Every GPU is hidden by {masks}.", "Unset that, or name a card in it."

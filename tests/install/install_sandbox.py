@@ -34,7 +34,7 @@ for argument; do
 done
 exec "$REAL_UV" "$@"
 """
-CONSTRAINTS = "torch==2.11.0\ntorchvision==0.26.0\nunsloth==1.0"
+CONSTRAINTS = "torch==2.11.0\ntorchvision==0.26.0\nunsloth==1.0\nsympy==1.14"
 # The program prints how it was started.
 PROGRAM = """
 import os, sys
@@ -127,6 +127,7 @@ class Sandbox:
             ("unsloth", "1.0", ["torch", "torchvision", "triton", "xformers"]),
             ("unsloth", "2.0", []),
             ("nvidia_cublas", "13.0", []),
+            ("sympy", "1.14", []),
             ("triton", "3.6.0", []),
             ("xformers", "0.0.36", ["torch"]),
         ]:
@@ -134,7 +135,10 @@ class Sandbox:
 
     def add_torch_index(self, url, build_name, triton=None):
         index = self.web / url.removeprefix("https://")
-        _publish(index, "torch", f"2.11.0+{build_name}", ["==".join(triton)] if triton else [])
+        _publish(
+            index, "torch", f"2.11.0+{build_name}", ["sympy", "==".join(triton)] if triton else ["sympy"]
+        )
+        _publish(index, "sympy", "1.13", [])
         _publish(index, "torchvision", f"0.26.0+{build_name}", ["torch==2.11.0"])
         if triton:
             _publish(index, *triton, [])

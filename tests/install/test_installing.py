@@ -28,8 +28,8 @@ def test_a_wheel_is_installed_checked_and_opened(laptop):
     output = laptop.install(laptop.tuneloft_wheel().relative_to(laptop.folder))
     assert output.index("tuneloft first ['doctor']") < output.index("tuneloft first []")
     assert "add this line to your shell's profile" in output
-    # The wheel's own constraints hold Unsloth at 1.0, where the index also has 2.0.
-    versions = {"tuneloft": "1.0", "unsloth": "1.0", "triton": "3.6.0"}
+    # The wheel's own constraints hold Unsloth at 1.0, though 2.0 is out, and move torch's sympy up.
+    versions = {"tuneloft": "1.0", "unsloth": "1.0", "sympy": "1.14", "triton": "3.6.0"}
     assert laptop.installed() == versions | {"torch": "2.11.0+cpu", "torchvision": "0.26.0+cpu"}
     assert "['train', 'my recipe.yaml']" in laptop.run(laptop.launcher, "train", "my recipe.yaml").stdout
     assert not list((laptop.folder / "temporary files").glob("tmp.*"))
@@ -92,7 +92,7 @@ def test_nothing_built_for_cuda_reaches_an_amd_machine(machine, name, index, tri
     for _ in range(2):
         assert "['doctor'] {}" in sandbox.install(sandbox.tuneloft_wheel())
         rocm = {"torch": "2.11.0+rocm", "torchvision": "0.26.0+rocm", triton[0]: triton[1]}
-        assert sandbox.installed() == rocm | {"tuneloft": "1.0", "unsloth": "1.0"}
+        assert sandbox.installed() == rocm | {"tuneloft": "1.0", "unsloth": "1.0", "sympy": "1.14"}
 
 
 def test_the_override_is_set_only_while_the_build_lacks_the_chip(machine):
