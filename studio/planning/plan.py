@@ -15,6 +15,7 @@ class Learning(BaseModel):
     total_steps: int
     epochs: float
     learning_rate: float
+    usual_learning_rate: float
     eval_steps: int
 
 

@@ -1,0 +1,143 @@
+"""What one way of running costs in memory, time and disk. docs/performance.md says how close it comes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..hardware.device import Device
+from ..recipe import Method, Precision, Recipe
+from .cards import GIB, speed_of
+from .shape import ModelShape
+from .steps import round_up, split_packed, split_padded
+
+# The driver's context, kernels and graphs, which torch's allocator does not count; on a CPU, the libraries.
+RUNTIME_BYTES = int(0.8 * GIB)
+# The head works through trained tokens in pieces of about this many logits.
+HEAD_LOGITS = 2**27
+KEPT_CHECKPOINTS = 2
+COMPILE_SECONDS = 20
+# Four bits and two levels of scales.
+_QUANTISED_BYTES = 0.516
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    shape: ModelShape
+    device: Device
+    method: Method
+    engine: Literal["tuned", "stock"]
+    precision: Precision
+    token_budget: int
+    checkpointed_layers: int
+    compile: bool
+    trained_share: float
+
+    @property
+    def width(self) -> int:
+        """Bytes in one number of the working precision."""
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def trainable_weights(self) -> int:
+        if self.method == "full":
+            return self.shape.text_weights
+        return self.shape.adapter_weights(self.recipe.lora_rank, self.recipe.target_modules)
+
+
+def optimizer_bytes(recipe: Recipe, trainable_weights: int) -> int:
+    return trainable_weights * (2 if recipe.optimizer == "adamw_8bit" else 8)
+
+
+def memory(setup: Setup) -> dict[str, int]:
+    shape, trainable = setup.shape, setup.trainable_weights
+    weights = shape.text_weights + shape.other_weights
+    if setup.method == "full":
+        # Updates are too small for 16 bits to hold, so the weights are kept in 32.
+        model, gradients = 4.0 * weights, 4 * trainable
+    else:
+        packed = shape.layer_weights if setup.method == "qlora" else 0
+        model = _QUANTISED_BYTES * packed + setup.width * (weights - packed) + (4 + setup.width) * trainable
+        gradients = (4 + setup.width) * trainable
+    return {
+        "Model": int(model),
+        "Gradients": gradients,
+        "Optimizer": optimizer_bytes(setup.recipe, trainable),
+        "Activations": int(_activations(setup) + _head(setup)),
+        "Runtime": RUNTIME_BYTES,
+    }
+
+
+def _kept_per_token(setup: Setup) -> float:
+    """Numbers that one layer keeps from the forward pass for the backward pass."""
+    shape = setup.shape
+    inner = shape.intermediate + shape.expert_weights * shape.active_share / (3 * shape.hidden)
+    kept = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.key_width + 3 * inner
+    if shape.family in ("qwen3", "gemma3_text"):
+        kept += shape.query_width + shape.key_width
+    if shape.family == "gemma3_text":
+        kept += 2 * shape.hidden
+    if setup.precision == "fp16":
+        # That attention kernel wants a key and a value for every query head.
+        kept += 2 * (shape.query_width - shape.key_width)
+    if not setup.compile or setup.engine == "stock":
+        kept += inner + 2 * shape.hidden
+    return kept
+
+
+def _activations(setup: Setup) -> float:
+    shape, recomputed = setup.shape, setup.checkpointed_layers
+    whole_layers = shape.layers - recomputed + (1 if recomputed else 0)
+    in_flight = 3 * shape.intermediate + 8 * shape.hidden
+    per_token = whole_layers * _kept_per_token(setup) + 2 * recomputed * shape.hidden + in_flight
+    # A matrix that is unpacked or narrowed for its product.
+    unpacked = 0 if setup.method == "lora" else 2 * max(a * b for a, b in shape.projections.values())
+    slack = 1.05 if setup.engine == "tuned" else 1.35
+    return slack * setup.width * (per_token * setup.token_budget + unpacked)
+
+
+def _head(setup: Setup) -> float:
+    shape = setup.shape
+    logits = setup.token_budget * shape.vocabulary
+    if setup.engine == "stock":
+        return 12 * (logits if setup.device.kind == "cpu" else min(logits, 2 * HEAD_LOGITS))
+    narrowed_head = 8 * shape.head_weights if setup.method == "full" else 0
+    return min(logits, HEAD_LOGITS) * (6 if setup.compile else 16) + narrowed_head
+
+
+def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
+    """The mean time of steps whose rows have these lengths."""
+    shape, speed = setup.shape, speed_of(setup.device)
+    on_gpu, tuned = setup.device.kind != "cpu", setup.engine == "tuned"
+    flops = speed.flops / (8 if on_gpu and setup.precision == "fp32" else 1)
+    passes = 3 if setup.method == "full" else 2
+    layer_passes = passes + setup.checkpointed_layers / shape.layers
+
+    traffic = (3.4 if setup.compile else 8) * setup.width * _kept_per_token(setup) * shape.layers
+    per_token = layer_passes * (2 * shape.active_weights / flops + traffic / speed.bytes_per_second)
+    per_trained_token = passes * 2 * shape.head_weights / flops
+    weight_traffic = {"lora": 0.5, "qlora": 2, "full": 4}[setup.method] * setup.width * shape.layer_weights
+    per_batch = layer_passes * weight_traffic / speed.bytes_per_second + shape.layers * 3e-4
+    # Without graphs, the GPU waits for Python on small batches.
+    shortest_batch = shape.layers * layer_passes * 3.5e-3 if on_gpu and not tuned else 0
+
+    total = 0.0
+    for lengths in steps:
+        for group in (split_packed if tuned else split_padded)(lengths, setup.token_budget):
+            rows = [lengths[row] for row in group]
+            tokens = max(rows) * len(rows) if not tuned else round_up(sum(rows)) if on_gpu else sum(rows)
+            attention = 5 * layer_passes * shape.layers * shape.query_width * sum(n * n for n in rows) / flops
+            head = per_trained_token * setup.trained_share * sum(rows)
+            total += max(shortest_batch, per_batch + per_token * tokens + attention + head)
+    update = 48 * setup.trainable_weights / speed.bytes_per_second + 0.003
+    return total / len(steps) + update
+
+
+def start_seconds(setup: Setup) -> float:
+    loading = 2 * (setup.shape.text_weights + setup.shape.other_weights) / 1.5e9
+    return (20 if setup.device.kind == "cpu" else 35) + loading + (COMPILE_SECONDS if setup.compile else 0)
+
+
+def disk_bytes(setup: Setup) -> int:
+    """Checkpoints, with one more being written, and the result."""
+    checkpoint = 4 * setup.trainable_weights + optimizer_bytes(setup.recipe, setup.trainable_weights)
+    return (KEPT_CHECKPOINTS + 1) * checkpoint + 4 * setup.trainable_weights

@@ -1,0 +1,210 @@
+"""Puts the plan together: the method, what it costs, and a reason for every choice."""
+
+from collections.abc import Sequence
+from math import ceil
+from statistics import median
+from typing import Any
+
+from ..errors import InputError
+from ..recipe import Method
+from . import costs
+from .cards import CARDS, GIB, speed_of
+from .learning import choose_learning
+from .plan import Choice, Execution, Note, Plan
+from .search import Work, fastest_setup, usual_precision
+
+METHOD_NAMES: dict[Method, str] = {"full": "Full tuning", "lora": "LoRA", "qlora": "QLoRA"}
+SPEED_SETTINGS = ("engine", "precision", "token_budget", "checkpointed_layers", "compile")
+
+
+def make_plan(work: Work, *, hypothetical: bool = False, past_slowdowns: Sequence[float] = ()) -> Plan:
+    _check_device_can(work)
+    slowdown = median(past_slowdowns) if past_slowdowns and not hypothetical else 1.0
+    methods = {method: _execution(work, method, slowdown) for method in METHOD_NAMES}
+    chosen = methods[_method(work, methods)]
+    learning, choices = choose_learning(
+        work.recipe, work.shape, chosen.method, len(work.lengths), len(work.held_out_lengths)
+    )
+    return Plan(
+        device=work.device,
+        hypothetical=hypothetical,
+        available_bytes=work.available_bytes,
+        learning=learning,
+        execution=chosen,
+        methods=list(methods.values()),
+        choices=choices + _reasons(work, chosen, methods),
+        notes=_notes(work, chosen, slowdown) if chosen.fits else [],
+        refusal=None if chosen.fits else _refusal(work, chosen),
+    )
+
+
+def _check_device_can(work: Work) -> None:
+    recipe, usual = work.recipe, usual_precision(work.device)
+    if work.device.kind == "cpu" and recipe.optimizer == "adamw_8bit":
+        raise InputError("8-bit AdamW needs a GPU. Set optimizer to adamw.")
+    if recipe.precision not in (None, usual, "fp32") and usual != "bf16":
+        raise InputError(
+            f"{work.device.name} cannot train in {recipe.precision}. Leave precision empty for {usual}."
+        )
+    if work.shape.prequantised and recipe.method == "full":
+        raise InputError(
+            "This model is stored quantised, so it cannot be fully tuned. Use its 16-bit original."
+        )
+
+
+def _method(work: Work, methods: dict[Method, Execution]) -> Method:
+    if work.recipe.method != "auto":
+        return work.recipe.method
+    return "lora" if methods["lora"].fits and not work.shape.prequantised else "qlora"
+
+
+def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
+    setup = fastest_setup(work, method)
+    memory, training = costs.memory(setup), work.training_seconds(setup)
+    learning, _ = choose_learning(
+        work.recipe, work.shape, method, len(work.lengths), len(work.held_out_lengths)
+    )
+    evaluated = (ceil(learning.total_steps / learning.eval_steps) + 1) * int(work.held_out_lengths.sum())
+    evaluation_share = evaluated / 2 / (learning.epochs * int(work.lengths.sum()))
+    return Execution(
+        method=method,
+        engine=setup.engine,
+        precision=setup.precision,
+        token_budget=setup.token_budget,
+        checkpointed_layers=setup.checkpointed_layers,
+        compile=setup.compile,
+        memory=memory,
+        peak_bytes=sum(memory.values()),
+        fits=work.fits(setup),
+        disk_bytes=costs.disk_bytes(setup),
+        seconds=costs.start_seconds(setup) + training * slowdown * (1 + evaluation_share),
+        step_seconds=training,
+    )
+
+
+def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) -> list[Choice]:
+    recipe, shape, on_cpu = work.recipe, work.shape, work.device.kind == "cpu"
+    whole_steps = sum(sum(lengths) <= chosen.token_budget for lengths in work.sample_steps) / len(
+        work.sample_steps
+    )
+    recomputed = chosen.checkpointed_layers
+
+    if chosen.method == "lora":
+        method = "It fits, and it is faster and more exact than 4-bit QLoRA."
+    elif shape.prequantised:
+        method = "The model is stored quantised."
+    else:
+        method = (
+            f"LoRA would need {_gib(methods['lora'].peak_bytes)}, and {_gib(work.available_bytes)} is free."
+        )
+    if chosen.engine == "stock":
+        engine = f"The tuned path does not know the {shape.family} architecture, so Unsloth's own runs it."
+    else:
+        engine = "Rows are laid end to end with no padding" + (
+            "." if on_cpu else ", and replayed from CUDA graphs."
+        )
+    if on_cpu or chosen.engine == "stock":
+        compiling = "Kernels are only compiled for a GPU." if on_cpu else "Unsloth compiles its own layers."
+    elif chosen.compile:
+        compiling = f"About {costs.COMPILE_SECONDS} s at the start, repaid in speed or memory."
+    else:
+        compiling = "The run is too short to repay it."
+
+    choices = {
+        "method": (METHOD_NAMES[chosen.method], method),
+        "engine": (chosen.engine, engine),
+        "precision": (
+            chosen.precision,
+            {
+                "bf16": "The card has it, and it does not overflow.",
+                "fp16": "Cards before Ampere have no fast bf16.",
+                "fp32": "Most CPUs are fastest in it.",
+            }[chosen.precision],
+        ),
+        "token_budget": (
+            f"{chosen.token_budget:,}",
+            f"The fastest that fits: {whole_steps:.0%} of steps run in one piece. Splitting never changes a "
+            "result.",
+        ),
+        "checkpointed_layers": (
+            f"{recomputed} of {shape.layers}",
+            "The fewest that make it fit."
+            if recomputed
+            else "There is memory enough to compute nothing twice.",
+        ),
+        "compile": ("yes" if chosen.compile else "no", compiling),
+    }
+    return [
+        Choice(setting=setting, value=value, reason=reason)
+        for setting, (value, reason) in choices.items()
+        if getattr(recipe, setting) in (None, "auto")
+    ]
+
+
+def _overrides(work: Work) -> dict[str, Any]:
+    """For each speed setting that the user has set, the value that hands it back to the planner."""
+    unset = {name: type(work.recipe).model_fields[name].default for name in SPEED_SETTINGS}
+    return {name: value for name, value in unset.items() if getattr(work.recipe, name) != value}
+
+
+def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
+    notes = []
+    for setting, unset in _overrides(work).items():
+        free = _execution(work.with_settings(**{setting: unset}), chosen.method, slowdown)
+        slower = chosen.seconds > 1.02 * free.seconds
+        cost = f"takes {chosen.seconds / free.seconds - 1:.0%} longer" if slower else "takes no longer"
+        text = (
+            f"With your {setting}, the run {cost} and peaks at {_gib(chosen.peak_bytes)} "
+            f"where the studio's choice would at {_gib(free.peak_bytes)}."
+        )
+        notes.append(
+            Note(text=text, level="warning" if slower else "info", fix={setting: unset} if slower else None)
+        )
+    if work.recipe.token_budget and work.recipe.token_budget < work.longest_row:
+        notes.append(
+            Note(text=f"The token budget is raised to the longest row, {work.longest_row:,} tokens.")
+        )
+    if work.recipe.compile is not None and work.recipe.compile != chosen.compile:
+        notes.append(Note(text="The compile setting applies only to the tuned path on a GPU."))
+    if abs(slowdown - 1) > 0.05:
+        notes.append(Note(text=f"The time is scaled by {slowdown:.2f}, from earlier runs on this device."))
+    elif not speed_of(work.device).known:
+        notes.append(
+            Note(text="This card's speed is not known, so the time is rough until a run has finished.")
+        )
+    return notes
+
+
+def _refusal(work: Work, chosen: Execution) -> Note:
+    problem = (
+        f"{METHOD_NAMES[chosen.method]} needs at least {_gib(chosen.peak_bytes)}, which does not fit with "
+        "room "
+        f"to spare in the {_gib(work.available_bytes)} available on {work.device.name}."
+    )
+    for changes, advice in _smaller_runs(work, chosen.method):
+        smaller = work.with_settings(**changes)
+        if "max_length" in changes:
+            smaller = smaller.cut_to(changes["max_length"])
+        if smaller.fits(fastest_setup(smaller, changes.get("method", chosen.method))):
+            return Note(text=f"{problem} {advice}", level="warning", fix=changes)
+    larger = [card.device for card in CARDS.values() if card.device.total_bytes > 1.1 * chosen.peak_bytes]
+    card = min(larger, key=lambda device: device.total_bytes, default=None)
+    elsewhere = f", or a device with {_gib(card.total_bytes)} such as the {card.name}" if card else ""
+    return Note(text=f"{problem} Choose a smaller model{elsewhere}.", level="warning")
+
+
+def _smaller_runs(work: Work, method: Method) -> list[tuple[dict[str, Any], str]]:
+    """Changes that save memory, those that alter the run least first."""
+    unset = _overrides(work)
+    runs = [(unset, "It would with the speed settings left to the studio.")] if unset else []
+    if method == "full" and work.device.kind != "cpu":
+        runs.append(({**unset, "optimizer": "adamw_8bit"}, "It would with the 8-bit optimizer."))
+    runs += [({**unset, "method": name}, f"{METHOD_NAMES[name]} would fit.") for name in ("lora", "qlora")]
+    for length in (2**power for power in range(16, 6, -1) if 2**power < work.longest_row):
+        advice = f"QLoRA would fit with rows cut to {length:,} tokens."
+        runs.append(({**unset, "method": "qlora", "max_length": length}, advice))
+    return runs
+
+
+def _gib(size: float) -> str:
+    return f"{size / GIB:.1f} GiB"

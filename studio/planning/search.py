@@ -1,0 +1,143 @@
+"""The search for the fastest way to run one method in the memory there is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ..hardware.device import Device
+from ..recipe import Method, Precision, Recipe
+from . import costs
+from .cards import GIB
+from .costs import Setup
+from .learning import batch_size_for, total_steps_for
+from .shape import ModelShape
+from .steps import Lengths, Steps, round_up
+
+# Left free, for the estimate's error and for what else uses the device.
+HEADROOM = 0.06
+# Past this, larger batches are no faster.
+LARGEST_BUDGET = {"cuda": 16384, "rocm": 16384, "cpu": 2048}
+# Memory is only spent where it buys more speed than this.
+WORTHWHILE_GAIN = 0.005
+
+
+@dataclass(frozen=True)
+class Work:
+    """A recipe with the facts about its model, its rows and its device."""
+
+    recipe: Recipe
+    shape: ModelShape
+    device: Device
+    lengths: Lengths
+    trained_share: float
+    held_out_lengths: Lengths
+
+    @cached_property
+    def total_steps(self) -> int:
+        return total_steps_for(self.recipe, len(self.lengths))
+
+    @cached_property
+    def sample_steps(self) -> list[list[int]]:
+        size = batch_size_for(self.recipe, len(self.lengths))
+        return Steps(self.lengths, size, self.recipe.seed).sample(self.total_steps, max(4, 2048 // size))
+
+    @cached_property
+    def longest_row(self) -> int:
+        return int(max(self.lengths.max(), self.held_out_lengths.max(initial=0)))
+
+    @property
+    def available_bytes(self) -> int:
+        limit = self.recipe.memory_limit_gb
+        return min(self.device.free_bytes, int(limit * GIB)) if limit else self.device.free_bytes
+
+    @property
+    def precision(self) -> Precision:
+        return self.recipe.precision or usual_precision(self.device)
+
+    def fits(self, setup: Setup) -> bool:
+        return sum(costs.memory(setup).values()) <= self.available_bytes * (1 - HEADROOM)
+
+    def training_seconds(self, setup: Setup) -> float:
+        return costs.step_seconds(setup, self.sample_steps) * self.total_steps
+
+    def with_settings(self, **changes: object) -> "Work":
+        return replace(self, recipe=self.recipe.model_copy(update=changes))
+
+    def cut_to(self, length: int) -> "Work":
+        return replace(
+            self,
+            lengths=self.lengths.clip(max=length),
+            held_out_lengths=self.held_out_lengths.clip(max=length),
+        )
+
+
+def usual_precision(device: Device) -> Precision:
+    if device.kind == "cpu":
+        return "fp32"
+    return "fp16" if device.capability and device.capability < (8, 0) else "bf16"
+
+
+def fastest_setup(work: Work, method: Method) -> Setup:
+    """The fastest that fits or, when none does, the smallest."""
+    recipe = work.recipe
+    tuned = recipe.engine == "auto" and work.shape.tuned
+    if work.device.kind == "cpu":
+        compiling = [False]
+    elif not tuned:
+        compiling = [True]  # Unsloth compiles its own layers.
+    else:
+        compiling = [True, False] if recipe.compile is None else [recipe.compile]
+
+    starts = [
+        Setup(
+            recipe=recipe,
+            shape=work.shape,
+            device=work.device,
+            method=method,
+            engine="tuned" if tuned else "stock",
+            precision=work.precision,
+            token_budget=budget,
+            checkpointed_layers=0,
+            compile=compiled,
+            trained_share=work.trained_share,
+        )
+        for compiled in compiling
+        for budget in _budgets(work)
+    ]
+    candidates = [_recompute_until_it_fits(work, setup) for setup in starts]
+    candidates.sort(key=lambda setup: sum(costs.memory(setup).values()))
+    timed = [
+        (work.training_seconds(setup), costs.start_seconds(setup), setup)
+        for setup in candidates
+        if work.fits(setup)
+    ]
+    if not timed:
+        return candidates[0]
+    best = min(training * (1 + WORTHWHILE_GAIN) + start for training, start, _ in timed)
+    return next(setup for training, start, setup in timed if training + start <= best)
+
+
+def _budgets(work: Work) -> Iterator[int]:
+    # A row is never cut to fit, so the longest one is the floor.
+    if work.recipe.token_budget:
+        yield max(work.recipe.token_budget, work.longest_row)
+        return
+    budget = round_up(work.longest_row)
+    whole_step = max(max(lengths) * len(lengths) for lengths in work.sample_steps)
+    largest = round_up(min(whole_step, LARGEST_BUDGET[work.device.kind]))
+    while budget < largest:
+        yield budget
+        budget = round_up(int(budget * 1.25))
+    yield max(largest, round_up(work.longest_row))
+
+
+def _recompute_until_it_fits(work: Work, setup: Setup) -> Setup:
+    layers, wanted = work.shape.layers, work.recipe.checkpointed_layers
+    counts = range(layers + 1) if wanted is None else [min(wanted, layers)]
+    if setup.engine == "stock":  # Unsloth recomputes every layer or none.
+        counts = sorted({layers if count else 0 for count in counts})
+    for count in counts:
+        setup = replace(setup, checkpointed_layers=count)
+        if work.fits(setup):
+            break
+    return setup

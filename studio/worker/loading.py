@@ -1,0 +1,130 @@
+"""Loads the model through Unsloth and makes the right weights trainable."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+# Unsloth patches transformers, PEFT and TRL, so it comes before them.
+from unsloth import FastModel  # isort: skip
+
+import torch
+from peft import set_peft_model_state_dict
+from safetensors.torch import load_file, save_file
+from transformers import set_seed
+
+from ..errors import InputError, TuneloftError
+from ..prepared import Prepared
+from ..recipe import Recipe
+from .engine import DTYPES
+
+ADAPTER_FILE = "adapter_model.safetensors"
+# A full run's checkpoint: 32-bit weights under the loaded model's own names.
+TRAINABLE_FILE = "trainable.safetensors"
+
+
+def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
+    """`token_ids` are rows of the embedding and the head that an adapter must train as well."""
+    execution = prepared.plan.execution
+    method = execution.method
+    model, _ = FastModel.from_pretrained(
+        str(prepared.model.path),
+        max_seq_length=min(recipe.max_length, 2**17),
+        dtype=DTYPES[execution.precision],
+        load_in_4bit=method == "qlora",
+        load_in_16bit=method == "lora",
+        full_finetuning=method == "full",
+        trust_remote_code=recipe.trust_remote_code,
+        use_gradient_checkpointing=False,
+        use_exact_model_name=True,
+        fix_tokenizer=False,
+        **({"offload_embedding": False, "device_map": {"": 0}} if prepared.plan.device.kind != "cpu" else {}),
+    )
+    if method == "qlora" and not quantised_modules(model):
+        raise TuneloftError(
+            "This model could not be loaded in 4 bits here; the log says why. Use method: lora."
+        )
+
+    set_seed(recipe.seed)
+    if prepared.audit.vocabulary_size > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(prepared.audit.vocabulary_size)
+    if method == "full":
+        # A vision tower never meets text, so it has no gradient to follow.
+        text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+        for weight in model.parameters():
+            weight.requires_grad_(weight in text)
+    else:
+        model = _add_adapter(model, recipe, token_ids)
+    widen_trainable_weights(model)
+    return model
+
+
+def widen_trainable_weights(model: Any) -> None:
+    """Updates are too small for 16 bits to hold."""
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+
+
+def quantised_modules(model: Any) -> list[str]:
+    names = (name for name, weight in model.named_parameters() if getattr(weight, "quant_state", None))
+    return [name.removeprefix("base_model.model.").replace(".base_layer", "") for name in names]
+
+
+def save_weights(model: Any, folder: Path) -> None:
+    if hasattr(model, "peft_config"):
+        # Trained token rows are in the adapter; the rest of the embedding is the base's.
+        model.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)
+    else:
+        save_file(_trainable(model), folder / TRAINABLE_FILE)
+
+
+def restore_weights(model: Any, folder: Path) -> None:
+    if hasattr(model, "peft_config"):
+        if unexpected := set_peft_model_state_dict(model, load_file(folder / ADAPTER_FILE)).unexpected_keys:
+            raise InputError(
+                f"The adapter does not fit this model: it has {unexpected[0]}. Use its own base."
+            )
+    else:
+        saved = load_file(folder / TRAINABLE_FILE)
+        for name, weight in _trainable(model).items():
+            weight.copy_(saved[name])
+
+
+def _trainable(model: Any) -> dict[str, torch.Tensor]:
+    return {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def _add_adapter(model: Any, recipe: Recipe, token_ids: list[int]) -> Any:
+    names = {module: name for name, module in model.named_modules()}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    # PEFT carries an embedding's rows over to a head that is tied to it.
+    with_tokens = [embedding] if head.weight is embedding.weight else [embedding, head]
+    return FastModel.get_peft_model(
+        model,
+        r=recipe.lora_rank,
+        lora_alpha=recipe.lora_alpha or recipe.lora_rank,
+        lora_dropout=recipe.lora_dropout,
+        target_modules=_target_pattern(model, names, recipe.target_modules),
+        use_gradient_checkpointing=False,
+        random_state=recipe.seed,
+        trainable_token_indices={names[module]: token_ids for module in with_tokens} if token_ids else None,
+    )
+
+
+def _target_pattern(model: Any, names: dict[Any, str], wanted: list[str]) -> str:
+    """A pattern for projections in the text layers: a vision tower has modules of the same names."""
+    decoder = model.get_decoder()
+    present = {
+        name.rpartition(".")[2]
+        for name, module in decoder.named_modules()
+        if (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D")
+        and re.search(r"\.\d+\.", name)
+        # Routers of a mixture of experts stay as they are.
+        and not re.search(r"router|\.gate$", name)
+    }
+    if unknown := sorted(set(wanted) - present):
+        raise InputError(
+            f"This model has no {unknown[0]}. Choose target modules from: {', '.join(sorted(present))}."
+        )
+    return rf"{re.escape(names[decoder])}\.\w+\.\d+\.(?:.*\.)?(?:{'|'.join(sorted(wanted or present))})"

@@ -1,0 +1,45 @@
+"""How a result or a checkpoint was made. It holds some of the user's rows, so no export includes it."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from ..prepared import Snapshot
+from ..recipe import Method, Precision, Recipe
+
+FILE_NAME = "tuneloft.json"
+
+
+class Probe(BaseModel):
+    """A row, and log-probabilities of a few candidate tokens at each of its last positions."""
+
+    ids: list[int]
+    candidates: list[list[int]]
+    base: list[list[float]]
+    trained: list[list[float]]
+
+
+class Manifest(BaseModel):
+    recipe: Recipe
+    base: Snapshot
+    method: Method
+    precision: Precision
+    step: int
+    vocabulary_size: int
+    # Rows of the embedding and the head that were trained beside the adapter.
+    token_ids: list[int]
+    # The first ends an answer; others end tool calls.
+    stop_token_ids: list[int]
+    chat_template: str | None
+    data_checksum: str
+    # The modules that were held in 4 bits.
+    quantised: list[str]
+    probes: list[Probe]
+    versions: dict[str, str]
+
+    def save(self, folder: Path) -> None:
+        (folder / FILE_NAME).write_text(self.model_dump_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        return cls.model_validate_json((folder / FILE_NAME).read_bytes())

@@ -1,0 +1,71 @@
+"""Times the steps, and says how long the rest will take."""
+
+import resource
+import time
+from collections import deque
+from math import ceil
+
+import psutil
+import torch
+
+from ..planning.steps import Steps
+
+RECENT_STEPS = 200
+
+
+class Meter:
+    def __init__(self, steps: Steps, total_steps: int, eval_steps: int) -> None:
+        self._steps, self._total_steps, self._eval_steps = steps, total_steps, eval_steps
+        self._total_tokens = steps.tokens_before(total_steps)
+        self._recent: deque[tuple[int, float]] = deque(maxlen=RECENT_STEPS)
+        self._timed_tokens, self._timed_seconds = 0, 0.0
+        self._steps_timed = 0
+        self._last = time.perf_counter()
+        self.evaluation_seconds = 0.0
+
+    def restart(self) -> None:
+        """After work that is not a step's: evaluating or saving."""
+        self._last = time.perf_counter()
+
+    def step_done(self, step: int) -> dict[str, float]:
+        """The figures for a step, counted from 1."""
+        now = time.perf_counter()
+        seconds, self._last = now - self._last, now
+        tokens = sum(self._steps.row_lengths(step - 1))
+        self._steps_timed += 1
+        if self._steps_timed == 2:  # The first step also set up the optimizer.
+            self._recent.clear()
+            self._timed_tokens, self._timed_seconds = 0, 0.0
+        self._recent.append((tokens, seconds))
+        self._timed_tokens += tokens
+        self._timed_seconds += seconds
+
+        # By tokens and not by steps, because steps differ several times over in size.
+        recent_tokens, recent_seconds = map(sum, zip(*self._recent, strict=True))
+        training_left = (
+            (self._total_tokens - self._steps.tokens_before(step)) * recent_seconds / recent_tokens
+        )
+        evaluations_left = ceil((self._total_steps - step) / self._eval_steps)
+        return {
+            "tokens": tokens,
+            "seconds": seconds,
+            "tokens_per_second": tokens / seconds,
+            "seconds_left": training_left + evaluations_left * self.evaluation_seconds,
+            "memory_bytes": memory_in_use(),
+        }
+
+    @property
+    def whole_run_seconds(self) -> float | None:
+        """The time of all the run's steps, at the pace of those that this process took."""
+        return self._total_tokens * self._timed_seconds / self._timed_tokens if self._timed_tokens else None
+
+
+def memory_in_use() -> int:
+    """What torch holds of the GPU's memory, or the process of RAM."""
+    return torch.cuda.memory_reserved() if torch.cuda.is_initialized() else psutil.Process().memory_info().rss
+
+
+def peak_memory() -> int:
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_reserved()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,166 @@
+"""The prepare job: fix the model, tokenise and audit the data, and plan the run. It never loads torch."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import AutoConfig
+
+from ..data.audit import Audit, load_audit
+from ..data.prepare import prepare_data
+from ..data.token_file import TokenFile
+from ..errors import InputError
+from ..hardware.detect import training_device
+from ..hardware.device import Device
+from ..job_folder import ExportFormat, JobFolder, PrepareSpec
+from ..models import Found, download_weights, find_model
+from ..planning.cards import CARDS, GIB
+from ..planning.plan import Note, Plan
+from ..planning.planner import make_plan
+from ..planning.search import Work
+from ..planning.shape import ModelShape
+from ..prepared import Prepared
+from ..recipe import Recipe
+from ..settings import Home
+from .files import link_or_copy
+from .manifest import Manifest
+from .reporting import announce, progress_reporter, tell
+
+
+def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
+    recipe, progress = spec.recipe, progress_reporter(folder)
+    earlier = Manifest.load(folder.start) if recipe.start_from else None
+    announce(folder, f"Finding {recipe.model}")
+    found = _find(recipe, earlier, folder)
+    shape = _read_shape(found, recipe)
+
+    tokenizer = folder.start if earlier else found.snapshot.path
+    cache = Home.from_environment().cache
+    data = prepare_data(recipe, spec.table, spec.eval_table, tokenizer, shape.context_length, cache, progress)
+    shutil.rmtree(folder.data, ignore_errors=True)
+    shutil.copytree(data, folder.data, copy_function=link_or_copy)
+    audit = load_audit(data)
+
+    train, held_out = TokenFile(data / "train"), TokenFile(data / "held_out")
+    work = Work(
+        recipe=recipe,
+        shape=shape,
+        device=_device(spec),
+        lengths=train.lengths,
+        trained_share=float(train.trained.sum() / train.lengths.sum()),
+        held_out_lengths=held_out.lengths,
+    )
+    if earlier and earlier.method != "full":
+        _check_continues(recipe, earlier, audit)
+        if recipe.method == "auto":
+            work = work.with_settings(method=earlier.method)
+    plan = make_plan(work, hypothetical=spec.card is not None, past_slowdowns=spec.past_slowdowns)
+    _check_disk(plan, found, folder)
+    if found.hub_unreachable:
+        plan.notes.append(
+            Note(text=f"The Hub was not reached, so the copy of {recipe.model} kept here is used.")
+        )
+
+    prepared = Prepared(model=found.snapshot, audit=audit, plan=plan, exports=_exports(plan, shape))
+    if spec.for_training:
+        if plan.refusal:
+            tell(folder, plan.refusal)
+            raise InputError(plan.refusal.text)
+        download_weights(found, progress)
+    folder.prepared.write_text(prepared.model_dump_json(), encoding="utf-8")
+    return prepared
+
+
+def _find(recipe: Recipe, earlier: Manifest | None, folder: JobFolder) -> Found:
+    if earlier is None:
+        return find_model(recipe.model, recipe.revision)
+    if recipe.model != earlier.recipe.model:
+        raise InputError(f"The run to start from trained {earlier.recipe.model}. Set model to that.")
+    if earlier.method == "full":
+        return find_model(str(folder.start))
+    return find_model(earlier.base.name, earlier.base.commit)
+
+
+def _read_shape(found: Found, recipe: Recipe) -> ModelShape:
+    snapshot = found.snapshot
+    try:
+        config = AutoConfig.from_pretrained(snapshot.path, trust_remote_code=recipe.trust_remote_code)
+    except (ValueError, OSError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{snapshot.name} needs its own Python code. Set trust_remote_code if you trust its "
+                "publisher."
+            ) from None
+        reason = str(error).splitlines()[0]
+        raise InputError(
+            f"transformers cannot read {snapshot.name}: {reason} Choose another model."
+        ) from None
+    text = config.get_text_config()
+    shape = ModelShape.from_config(text.to_dict())
+    encoder = any(name.endswith(("ForMaskedLM", "Classification")) for name in config.architectures or [])
+    if getattr(config, "is_encoder_decoder", False) or encoder or not (shape.layers and shape.vocabulary):
+        raise InputError(
+            f"{snapshot.name} is not a model that continues text. Choose a causal language model."
+        )
+    if wrong := [name for name in recipe.target_modules if shape.tuned and name not in shape.projections]:
+        raise InputError(
+            f"This model has no {wrong[0]}. Choose target modules from: {', '.join(shape.projections)}."
+        )
+    stored_weights = snapshot.weight_bytes // (4 if "32" in str(config.dtype) else 2)
+    return replace(
+        shape,
+        other_weights=max(0, stored_weights - shape.text_weights) if text is not config else 0,
+        prequantised=bool(getattr(config, "quantization_config", None)),
+    )
+
+
+def _device(spec: PrepareSpec) -> Device:
+    if spec.card is None:
+        device = training_device()
+        # Runs take turns, so memory that our own workers hold now is free by the time this one starts.
+        return device.model_copy(update={"free_bytes": device.total_bytes}) if spec.device_busy else device
+    if spec.card not in CARDS:
+        raise InputError(f"There is no card called {spec.card!r}. Choose from: {', '.join(CARDS)}.")
+    return CARDS[spec.card].device
+
+
+def _check_continues(recipe: Recipe, earlier: Manifest, audit: Audit) -> None:
+    before = earlier.recipe
+    if recipe.method == "full":
+        raise InputError(
+            "An adapter cannot be fully tuned. Export it merged, and give that folder as the model."
+        )
+    for setting in ("lora_rank", "lora_alpha", "target_modules"):
+        if getattr(recipe, setting) != getattr(before, setting):
+            raise InputError(
+                f"The adapter to start from has {setting}: {getattr(before, setting)}. Keep that."
+            )
+    if set(audit.new_token_ids) - set(earlier.token_ids):
+        raise InputError(
+            "Special tokens cannot be added to an existing adapter. Export it merged, and give that folder "
+            "as the model."
+        )
+
+
+def _check_disk(plan: Plan, found: Found, folder: JobFolder) -> None:
+    needs: dict[int, tuple[Path, int]] = {}
+    for path, size in (
+        (folder.path, plan.execution.disk_bytes),
+        (found.snapshot.path, sum(found.missing.values())),
+    ):
+        volume = path.stat().st_dev
+        needs[volume] = path, size + needs.get(volume, (path, 0))[1]
+    for path, size in needs.values():
+        free = shutil.disk_usage(path).free
+        if size > free and not (plan.hypothetical or plan.refusal):
+            plan.refusal = Note(
+                text=f"The run needs {size / GIB:.1f} GiB on the disk that holds {path}, which has {free / GIB:.1f} "
+                "GiB free. Free some space, or point TUNELOFT_JOBS and HF_HOME at a larger disk.",
+                level="warning",
+            )
+
+
+def _exports(plan: Plan, shape: ModelShape) -> list[ExportFormat]:
+    if plan.execution.method == "full":
+        return ["merged"]
+    return ["adapter"] if shape.prequantised else ["adapter", "merged"]

@@ -1,0 +1,88 @@
+"""Chooses the engine, and keeps it running: out of memory, it asks for less and tries the same work again."""
+
+import gc
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from ..errors import TuneloftError
+from ..job_folder import JobFolder
+from ..planning.plan import Note
+from .engine import Engine, Limits
+from .reporting import tell
+from .tuned.decoder import UnsuitableError
+
+Result = TypeVar("Result")
+# Builds an engine within limits, tries its largest batch, and says what it found.
+Builder = Callable[[Limits], tuple[Engine, str]]
+
+
+class Runner:
+    def __init__(
+        self, folder: JobFolder, limits: Limits, floor: Limits, tuned: Builder | None, stock: Builder
+    ) -> None:
+        """`floor` is the least memory that can be asked for: the longest row, and every layer recomputed."""
+        self._folder, self._limits, self._floor = folder, limits, floor
+        self._tuned, self._stock = tuned, stock
+        self._refusal = ""
+        self._engine: Engine | None = None
+
+    def run(self, work: Callable[[Engine], Result]) -> Result:
+        while True:
+            try:
+                self._engine = self._engine or self._start()
+                return work(self._engine)
+            except torch.OutOfMemoryError as error:
+                print(error, flush=True)
+            # Outside the handler, whose traceback would keep the failed pass's tensors alive.
+            self.release()
+            self._ask_for_less()
+
+    def release(self) -> None:
+        self._engine = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _start(self) -> Engine:
+        if self._tuned:
+            try:
+                return self._announce("tuned", *self._tuned(self._limits))
+            except torch.OutOfMemoryError:
+                raise
+            except UnsuitableError as error:
+                reason = str(error)
+            except Exception as error:  # A kernel that this card or this build lacks, for one.
+                traceback.print_exc()
+                reason = f"it failed to start ({type(error).__name__}: {str(error).strip()[:200]})"
+            self._tuned, self._refusal = None, f"The tuned path is not used: {reason}."
+            tell(self._folder, Note(text=f"{self._refusal} Unsloth's slower stock path is.", level="warning"))
+            self.release()
+        engine, reason = self._stock(self._limits)
+        return self._announce("stock", engine, self._refusal or reason)
+
+    def _announce(self, name: str, engine: Engine, reason: str) -> Engine:
+        print(f"Engine: {name}, {self._limits}. {reason}", flush=True)
+        self._folder.emit("engine", name=name, reason=reason, **vars(self._limits))
+        return engine
+
+    def _ask_for_less(self) -> None:
+        limits, floor = self._limits, self._floor
+        if limits.token_budget > floor.token_budget:
+            self._limits = replace(limits, token_budget=max(floor.token_budget, limits.token_budget * 2 // 3))
+            change = f"{self._limits.token_budget:,} tokens at a time"
+        elif limits.checkpointed_layers < floor.checkpointed_layers:
+            layers = floor.checkpointed_layers
+            more = min(layers, limits.checkpointed_layers + max(1, layers // 4)) if self._tuned else layers
+            self._limits = replace(limits, checkpointed_layers=more)
+            change = f"{more} of {layers} layers recomputed"
+        else:
+            raise TuneloftError(
+                f"Out of memory even with one row of {floor.token_budget:,} tokens and every layer "
+                "recomputed. "
+                "Close other programs that use the GPU and resume, or clone the run with QLoRA or a lower "
+                "max_length."
+            )
+        tell(self._folder, Note(text=f"Out of memory: going on with {change}. The result is the same."))

@@ -1,0 +1,121 @@
+"""The start-up check: on the loaded model, the tuned path must compute what the plain forward pass does."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..engine import Row, autocast, uncompiled
+from .decoder import UnsuitableError
+from .engine import TunedEngine
+
+ROWS = 3
+ROW_TOKENS = 40
+# Relative differences that rounding explains. A mistake in a layer is several times these.
+LOSS_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.02}
+GRADIENT_TOLERANCE = {torch.float32: 5e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+# Numbers compared in each gradient, so that the check needs no second copy of a whole model's.
+SAMPLE_SIZE = 2**16
+# Keeps small gradients above fp16's floor.
+LOSS_SCALE = 64.0
+
+
+@dataclass(frozen=True)
+class Agreement:
+    loss_error: float
+    gradient_error: float
+
+
+def check_rows(rows: Sequence[Row], budget: int) -> list[Row]:
+    """The ends of a few real rows, of unequal lengths, with every token trained."""
+    tokens = max(2, min(ROW_TOKENS, budget // ROWS))
+    ends = [rows[place % len(rows)].ids[-max(2, tokens - 3 * place) :] for place in range(ROWS)]
+    return [Row(ids, np.ones(len(ids), bool)) for ids in ends]
+
+
+def checked_engine(
+    model: Any, dtype: torch.dtype, rows: Sequence[Row], build: Callable[[], TunedEngine]
+) -> tuple[TunedEngine, Agreement]:
+    with _adapters_in_play(model):
+        # Before the graphs take their memory.
+        expected_loss, expected = _plain_gradients(model, dtype, rows)
+        engine = build()
+        _check_rows_stay_apart(engine, rows)
+        loss = engine.differentiate(rows, torch.tensor(LOSS_SCALE, device=model.device)).item()
+        found = _sample_gradients(model)
+    agreement = Agreement(
+        loss_error=abs(loss - expected_loss) / max(expected_loss, 1.0),
+        gradient_error=((found - expected).norm() / expected.norm()).item(),
+    )
+    # Written so that a NaN fails.
+    if not (
+        agreement.loss_error < LOSS_TOLERANCE[dtype] and agreement.gradient_error < GRADIENT_TOLERANCE[dtype]
+    ):
+        raise UnsuitableError(
+            f"its loss is {agreement.loss_error:.2%} and its gradients are {agreement.gradient_error:.2%} "
+            "from the plain forward pass's"
+        )
+    return engine, agreement
+
+
+def _check_rows_stay_apart(engine: TunedEngine, rows: Sequence[Row]) -> None:
+    """Losses hide a leak, so this asks for equal bits in the other rows when the first one changes."""
+    changed = Row((rows[0].ids == 0).astype(rows[0].ids.dtype), rows[0].mask)
+    before, after = engine.hidden_states(rows), engine.hidden_states([changed, *rows[1:]])
+    if not all(state.isfinite().all() for state in before):
+        raise UnsuitableError("its activations overflow in this precision")
+    if not all(map(torch.equal, before[1:], after[1:])):
+        raise UnsuitableError("rows laid end to end could see each other")
+
+
+def _plain_gradients(model: Any, dtype: torch.dtype, rows: Sequence[Row]) -> tuple[float, Tensor]:
+    """Row by row, through the model's own layers."""
+    trained, total = sum(row.trained for row in rows), 0.0
+    dropouts = [module for module in model.modules() if isinstance(module, torch.nn.Dropout)]
+    model.zero_grad()
+    model.train()
+    for dropout in dropouts:
+        dropout.eval()
+    try:
+        with uncompiled():
+            for row in rows:
+                ids = torch.tensor(row.ids.astype(np.int64), device=model.device)[None]
+                with autocast(model.device, dtype):
+                    logits = model(input_ids=ids, use_cache=False).logits[0, :-1]
+                loss = (
+                    torch.nn.functional.cross_entropy(logits.float(), ids[0, 1:], reduction="sum") / trained
+                )
+                (loss * LOSS_SCALE).backward()
+                total += loss.item()
+        return total, _sample_gradients(model)
+    finally:
+        model.train()
+        model.zero_grad()
+
+
+def _sample_gradients(model: Any) -> Tensor:
+    gradients = (
+        torch.zeros_like(weight) if weight.grad is None else weight.grad
+        for weight in model.parameters()
+        if weight.requires_grad
+    )
+    # An odd stride does not fall on the same few columns.
+    return torch.cat([gradient.flatten()[:: gradient.numel() // SAMPLE_SIZE | 1] for gradient in gradients])
+
+
+@contextmanager
+def _adapters_in_play(model: Any) -> Iterator[None]:
+    """A new adapter's B matrices are zero, which would hide half of its arithmetic from the check."""
+    blank = [weight for name, weight in model.named_parameters() if ".lora_B." in name and not weight.any()]
+    generator = torch.Generator(model.device).manual_seed(0)
+    for weight in blank:
+        weight.data.normal_(std=0.01, generator=generator)
+    try:
+        yield
+    finally:
+        for weight in blank:
+            weight.data.zero_()

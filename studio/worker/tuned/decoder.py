@@ -1,0 +1,160 @@
+"""The decoder's layers over packed rows, computed from the loaded model's own weights.
+
+Llama, Mistral, Qwen 2 and 3, Phi-3 and Gemma 3 differ only in the few branches below.
+`check.py` compares the outcome with the model's own forward pass at the start of every run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ...planning.shape import TUNED_FAMILIES
+from ..engine import uncompiled
+from . import kernels
+from .gradients import Gradients
+from .packing import Layout, attend
+from .projections import Projections
+
+GATES = {"silu": kernels.silu_gate, "gelu_pytorch_tanh": kernels.gelu_gate}
+UNKNOWN_FEATURES = ("attention_dropout", "resid_pdrop", "attn_logit_softcapping", "final_logit_softcapping")
+Rotation = tuple[Tensor, Tensor]
+
+
+class UnsuitableError(Exception):
+    """Why this model cannot take the tuned path."""
+
+
+class Decoder:
+    def __init__(
+        self,
+        model: Any,
+        gradients: Gradients,
+        run: kernels.Kernels,
+        longest: int,
+        checkpointed_layers: int,
+        dropout: torch.Generator | None,
+    ) -> None:
+        text = model.get_decoder()
+        config = text.config
+        if config.model_type not in TUNED_FAMILIES:
+            raise UnsuitableError(f"it does not know the {config.model_type} architecture")
+        if unknown := [name for name in UNKNOWN_FEATURES if getattr(config, name, None)]:
+            raise UnsuitableError(f"it does not support this model's {unknown[0]}")
+
+        def project(modules: Sequence[Any]) -> Projections:
+            return Projections(modules, gradients, run, dropout)
+
+        self._layers = [_Layer(layer, config, index, run, project) for index, layer in enumerate(text.layers)]
+        if not gradients.covers_every_adapter:
+            raise UnsuitableError("some adapters sit outside the attention and MLP projections")
+        self._run = run
+        self._final_norm = text.norm.weight
+        self._checkpointed_layers = checkpointed_layers
+        kinds = {layer.rotation_kind for layer in self._layers}
+        self._rotations = {
+            kind: _rotation_table(text.rotary_emb, kind, longest, model.device) for kind in kinds
+        }
+
+    def __call__(self, embedded: Tensor, layout: Layout) -> Tensor:
+        rotations = {
+            kind: (cos[layout.positions], sin[layout.positions])
+            for kind, (cos, sin) in self._rotations.items()
+        }
+        # Each block's update is added to the residual by the next norm, which saves a pass over memory.
+        residual, update = embedded, torch.zeros_like(embedded, requires_grad=True)
+        for index, layer in enumerate(self._layers):
+            inputs = (residual, update, rotations[layer.rotation_kind], layout)
+            if index < self._checkpointed_layers:
+                residual, update = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
+            else:
+                residual, update = layer(*inputs)
+        hidden: Tensor
+        _, hidden = self._run(
+            kernels.add_and_norm, residual, update, self._final_norm, *self._layers[0].norm_style
+        )
+        return hidden
+
+
+class _Layer:
+    def __init__(
+        self,
+        layer: Any,
+        config: Any,
+        index: int,
+        run: kernels.Kernels,
+        project: Callable[[Sequence[Any]], Projections],
+    ) -> None:
+        attention, mlp, gemma = layer.self_attn, layer.mlp, config.model_type == "gemma3_text"
+        fused = hasattr(attention, "qkv_proj")
+        self._run = run
+        self._qkv = project(
+            [attention.qkv_proj] if fused else [attention.q_proj, attention.k_proj, attention.v_proj]
+        )
+        self._output = project([attention.o_proj])
+        self._gate_up = project([mlp.gate_up_proj] if fused else [mlp.gate_proj, mlp.up_proj])
+        self._down = project([mlp.down_proj])
+
+        activation = config.hidden_activation if gemma else config.hidden_act
+        if activation not in GATES:
+            raise UnsuitableError(f"it does not support the {activation} activation")
+        self._gate = GATES[activation]
+
+        self.norm_style = (config.rms_norm_eps, 1.0 if gemma else 0.0)
+        self._before_attention = layer.input_layernorm.weight
+        self._before_mlp = (
+            layer.pre_feedforward_layernorm if gemma else layer.post_attention_layernorm
+        ).weight
+        self._after_attention = layer.post_attention_layernorm.weight if gemma else None
+        self._after_mlp = layer.post_feedforward_layernorm.weight if gemma else None
+        self._head_norms = (
+            (attention.q_norm.weight, attention.k_norm.weight) if hasattr(attention, "q_norm") else None
+        )
+
+        self._head_width, self._scale = attention.head_dim, attention.scaling
+        self._heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+        kinds = getattr(config, "layer_types", None)
+        sliding = kinds[index] == "sliding_attention" if kinds else config.model_type in ("mistral", "phi3")
+        self._window = config.sliding_window if sliding else None
+        self.rotation_kind: str | None = config.layer_types[index] if gemma else None
+
+    def __call__(
+        self, residual: Tensor, update: Tensor, rotation: Rotation, layout: Layout
+    ) -> tuple[Tensor, Tensor]:
+        residual, x = self._run(
+            kernels.add_and_norm, residual, update, self._before_attention, *self.norm_style
+        )
+        update = self._norm(self._attention(x, rotation, layout), self._after_attention)
+        residual, x = self._run(kernels.add_and_norm, residual, update, self._before_mlp, *self.norm_style)
+        return residual, self._norm(self._mlp(x, layout), self._after_mlp)
+
+    def _attention(self, x: Tensor, rotation: Rotation, layout: Layout) -> Tensor:
+        parts = tuple(y.unflatten(1, (-1, self._head_width)) for y in self._qkv(x, layout))
+        query, key, value = parts if len(parts) == 3 else parts[0].split(self._heads, dim=1)
+        if self._head_norms:
+            query, key = self._run(
+                kernels.norm_and_rotate, query, key, *rotation, self._head_norms, *self.norm_style
+            )
+        else:
+            query, key = self._run(kernels.rotate, query, key, *rotation)
+        attended = attend(query, key, value, layout, self._scale, self._window)
+        return self._output(attended.flatten(1), layout)[0]
+
+    def _mlp(self, x: Tensor, layout: Layout) -> Tensor:
+        parts = self._gate_up(x, layout)
+        gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=1)
+        return self._down(self._run(self._gate, gate, up), layout)[0]
+
+    def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        return x if weight is None else self._run(kernels.norm, x, weight, *self.norm_style)  # type: ignore[no-any-return]
+
+
+def _rotation_table(rotary: Any, kind: str | None, longest: int, device: torch.device) -> Rotation:
+    """Cosines and sines by position, from the model's own module, so that any rope scaling carries over."""
+    positions = torch.arange(longest, device=device)[None]
+    with uncompiled():
+        cos, sin = rotary(torch.zeros(1, device=device), positions, *([kind] if kind else []))
+    half = cos.shape[-1] // 2
+    return cos[0, :, None, :half].contiguous(), sin[0, :, None, :half].contiguous()

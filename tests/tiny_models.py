@@ -1,0 +1,62 @@
+"""Tiny random models of each family, with a real tokenizer."""
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 49152,
+    "max_position_embeddings": 4096,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+    # Larger than usual, so that attention matters and a mistake in it shows.
+    "initializer_range": 0.1,
+}
+GEMMA = {"head_dim": 32, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+VISION = {
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+FAMILIES = {
+    "llama": SIZES,
+    "qwen2": {**SIZES, "tie_word_embeddings": True},
+    "qwen3": {**SIZES, "head_dim": 32},
+    "mistral": {**SIZES, "sliding_window": 8},
+    "phi3": {**SIZES, "sliding_window": 8, "partial_rotary_factor": 0.5},
+    "gemma3_text": {**SIZES, **GEMMA},
+    "gemma3": {"text_config": {**SIZES, **GEMMA}, "vision_config": VISION, "mm_tokens_per_image": 4},
+    "gemma4_text": {
+        **SIZES,
+        **GEMMA,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    },
+}
+
+
+def make_model(folder, tokenizer_folder, family="llama", **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **{**FAMILIES[family], **changes})
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        # These start as constants, which would hide a mix-up between them.
+        if "norm" in name or name.endswith("bias"):
+            weight.data += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer_folder).save_pretrained(folder)
+    return folder
