@@ -102,8 +102,12 @@ def resolve(store: Store, recipe: Recipe) -> tuple[Recipe, Dataset, Dataset | No
         if (name := getattr(recipe, field)) and (path := existing_path(name)):
             exact[field] = str(path)
     recipe = recipe.model_copy(update=exact)
+    return recipe, *_add_datasets(store, recipe)
+
+
+def _add_datasets(store: Store, recipe: Recipe) -> tuple[Dataset, Dataset | None]:
     dataset = add_dataset(store, recipe.dataset, recipe.dataset_config, recipe.dataset_split)
-    return recipe, dataset, add_dataset(store, recipe.eval_dataset) if recipe.eval_dataset else None
+    return dataset, add_dataset(store, recipe.eval_dataset) if recipe.eval_dataset else None
 
 
 def _finished_run(store: Store, id_or_name: str) -> Run:
@@ -164,7 +168,7 @@ def resume_run(store: Store, id_or_name: str) -> Run:
     run = get_run(store, id_or_name)
     _check_resumable(run)
     # Once a run is prepared, its folder has all that it needs.
-    sources = resolve(store, _with_stored_datasets(store, run))[1:] if run.stage != "train" else None
+    sources = _add_datasets(store, _with_stored_datasets(store, run)) if run.stage != "train" else None
     with store.write() as session:
         run = find_run(session, run.id)
         _check_resumable(run)
