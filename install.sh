@@ -278,12 +278,9 @@ find_python() {
     python=$("$uv" python find --system --no-project '>=3.11,<3.13' 2>/dev/null) &&
         [ -f "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ] && return
     export UV_PYTHON_INSTALL_DIR="$app/python"
-    if "$uv" python install --no-bin 3.12; then
-        python=$("$uv" python find --system --no-project --managed-python 3.12)
-    else
-        [ -n "$python" ] || fail "Python 3.12 could not be downloaded. Install Python 3.11 or 3.12, and run this again."
-        warn "Python 3.12 could not be downloaded, so $python is used. A GPU needs its headers (python3-dev)."
-    fi
+    "$uv" python install --no-bin 3.12 && python=$("$uv" python find --system --managed-python 3.12) && return
+    [ -n "$python" ] || fail "Python 3.12 could not be downloaded. Install Python 3.11 or 3.12, and run this again."
+    warn "Python 3.12 could not be downloaded, so $python is used. A GPU needs its headers (python3-dev)."
 }
 
 # Sets package to what uv installs, and constraints to the versions that it was tested with.
@@ -370,7 +367,9 @@ sudo apt install gcc (Debian, Ubuntu) or sudo dnf install gcc (Fedora)."
         return
     fi
     fetch_package
-    install_packages --compile-bytecode "$package"
+    install_packages "$package"
+    # Leaves bytecode for a quick first start. Compiling every package would take a minute.
+    "$python" -c 'import tuneloft.server.serving' || fail "The installed studio does not load. Run this again."
     write_launcher
     cd "$start" && rm -rf "$work"
     say "Checking the installation."

@@ -145,7 +145,8 @@ class Sandbox:
 
     def tuneloft_wheel(self, folder="downloads", build_name="first"):
         files = {
-            "tuneloft.py": f"VERSION = {build_name!r}{PROGRAM}",
+            "tuneloft/__init__.py": f"VERSION = {build_name!r}{PROGRAM}",
+            "tuneloft/server/serving.py": "",
             "tuneloft-1.0.dist-info/entry_points.txt": "[console_scripts]\ntuneloft = tuneloft:main",
             "tuneloft-1.0.data/data/share/tuneloft/constraints.txt": CONSTRAINTS,
         }

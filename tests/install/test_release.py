@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,11 @@ def test_the_wheel_holds_every_file_and_no_package_called_studio(release):
         assert any(name.startswith(f"tuneloft/{part}") for name in names), part
     assert any(name.endswith(".data/data/share/tuneloft/constraints.txt") for name in names)
     assert all(name.startswith(("tuneloft/", "tuneloft-")) for name in names)
+
+
+def test_the_module_that_the_installer_warms_up_is_in_the_wheel(release):
+    module = re.search(r"import (tuneloft[\w.]+)", (release / "install.sh").read_text())[1]
+    assert f"{module.replace('.', '/')}.py" in zipfile.ZipFile(next(release.glob("*.whl"))).namelist()
 
 
 def test_the_installer_knows_the_wheel(release):
