@@ -1,0 +1,32 @@
+"""A run's measurements as its charts read them."""
+
+import math
+from array import array
+from itertools import chain
+
+from sqlalchemy import Select, func
+
+from ...store.database import Store
+from ...store.history import METRICS
+from ...store.tables import Run
+
+# web/static/curves.js lists the same.
+COLUMNS = ("step", "loss", "memory_bytes", "learning_rate", "grad_norm", "tokens_per_second")
+
+
+def packed_curves(store: Store, run: Run) -> bytes:
+    """A row of 32-bit floats for every step, with infinity for what was not measured.
+
+    At 24 bytes a step nothing needs thinning, so zooming and smoothing are exact and need no more requests.
+    """
+    query = Select(*(func.coalesce(METRICS.c[name], math.inf) for name in COLUMNS))
+    query = query.where(METRICS.c.run_id == run.id).order_by(METRICS.c.event_id)
+    with store.read() as session:
+        return array("f", chain.from_iterable(session.connection().execute(query).cursor)).tobytes()
+
+
+def latest(store: Store, run: Run, column: str, steps: int) -> list[float]:
+    """What was measured in the last few steps."""
+    query = Select(METRICS.c[column]).where(METRICS.c.run_id == run.id).order_by(METRICS.c.event_id.desc())
+    with store.read() as session:
+        return [value for (value,) in session.connection().execute(query.limit(steps)) if value is not None]

@@ -1,0 +1,56 @@
+"""The datasets page: list, add, browse, search and delete."""
+
+from fastapi import APIRouter, Request, UploadFile
+from fastapi.responses import Response
+
+from ...data.table import TableFolder
+from ...jobs import datasets
+from ...store.database import Store
+from ...store.tables import Dataset
+from ..dependencies import MAX_UPLOAD_BYTES, TheStore
+from .rendering import PAGE_SIZE, Offset, redirect, render
+
+router = APIRouter(prefix="/datasets")
+
+
+def open_table(store: Store, dataset: Dataset) -> TableFolder:
+    return TableFolder(datasets.table_folder(store, dataset.id))
+
+
+@router.get("")
+def list_datasets(request: Request, store: TheStore) -> Response:
+    return render(request, "datasets/list.html", datasets=datasets.list_datasets(store))
+
+
+@router.post("", max_body_size=MAX_UPLOAD_BYTES)
+def upload(request: Request, store: TheStore, file: UploadFile) -> Response:
+    dataset = datasets.upload_dataset(store, file.filename or "", file.file)
+    return redirect(request, f"/datasets/{dataset.id}")
+
+
+@router.get("/{id}")
+def browse(
+    request: Request, store: TheStore, id: str, q: str = "", offset: Offset = 0, unreadable: bool = False
+) -> Response:
+    dataset = datasets.get_dataset(store, id)
+    if dataset.table is None:
+        return render(request, "datasets/unread.html", dataset=dataset)
+    table = open_table(store, dataset)
+    # One row more than a page tells whether there is a next page.
+    span = offset, PAGE_SIZE + 1
+    rows = table.unreadable(*span) if unreadable else table.search(q, *span) if q else table.page(*span)
+    return render(
+        request, "datasets/browse.html", dataset=dataset, rows=rows, q=q, offset=offset, unreadable=unreadable
+    )
+
+
+@router.post("/{id}/stop")
+def stop(store: TheStore, id: str) -> Response:
+    datasets.stop_import(store, id)
+    return Response(status_code=204)
+
+
+@router.post("/{id}/delete")
+def delete(request: Request, store: TheStore, id: str) -> Response:
+    datasets.delete_dataset(store, id)
+    return redirect(request, "/datasets")

@@ -1,0 +1,63 @@
+"""What every page route shares: templates, redirects, posted forms and the error page."""
+
+from importlib.resources import files
+from typing import Annotated, Any
+
+from fastapi import Depends, Query, Request
+from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from ...data.limits import MAX_UPLOAD_BYTES
+from .recipe_form import form_fields
+from .wording import FILTERS
+
+PAGE_SIZE = 50
+# Back must show what was entered since, not a stored copy.
+NOT_STORED = {"Cache-Control": "no-store"}
+
+_templates = Environment(
+    loader=FileSystemLoader(str(files("tuneloft.web") / "templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters |= {function.__name__: function for function in FILTERS}
+_templates.globals |= {"fields": form_fields(), "page_size": PAGE_SIZE, "most_upload_bytes": MAX_UPLOAD_BYTES}
+
+
+def render(request: Request, template: str, status: int = 200, **context: Any) -> HTMLResponse:
+    """Templates start each address with `root`, the prefix that a proxy serves the studio under."""
+    page = _templates.get_template(template).render(root=_root(request), **context)
+    return HTMLResponse(page, status, NOT_STORED)
+
+
+def redirect(request: Request, path: str) -> Response:
+    if from_htmx(request):
+        return Response(headers={"HX-Redirect": _root(request) + path})
+    return RedirectResponse(_root(request) + path, 303)
+
+
+def error_page(request: Request, status: int, message: str) -> Response:
+    if from_htmx(request):
+        # The page that asked stays, and shows this at its foot.
+        return PlainTextResponse(message, status)
+    return render(request, "error.html", status, missing=status == 404, message=message)
+
+
+def from_htmx(request: Request) -> bool:
+    return "HX-Request" in request.headers
+
+
+def _root(request: Request) -> str:
+    return str(request.scope.get("root_path", "")).rstrip("/")
+
+
+async def _posted(request: Request) -> dict[str, str]:
+    # Browsers send every line break as CRLF, which a template would carry into training.
+    form = await request.form()
+    return {name: text.replace("\r\n", "\n") for name, text in form.items() if isinstance(text, str)}
+
+
+Posted = Annotated[dict[str, str], Depends(_posted)]
+Offset = Annotated[int, Query(ge=0, le=2**53)]

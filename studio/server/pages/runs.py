@@ -1,0 +1,110 @@
+"""The list of runs, and the page of one run with its downloads."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Form, Request
+from fastapi.responses import Response
+from pydantic import Json
+
+from ...data.samples import SAMPLES
+from ...hardware.detect import training_device
+from ...jobs import exports, runs
+from ...recipe import Recipe
+from ...store.database import Store
+from ..dependencies import TheStore
+from . import curves
+from .drafts import create_draft
+from .recipe_form import to_form
+from .rendering import NOT_STORED, PAGE_SIZE, Offset, redirect, render
+
+router = APIRouter()
+
+# Single steps vary too much to read.
+STEPS_AVERAGED = 10
+
+
+@router.get("/")
+def list_runs(request: Request, store: TheStore, offset: Offset = 0) -> Response:
+    page = runs.list_runs(store, PAGE_SIZE + 1, offset)
+    if not page and not offset:
+        return render(request, "runs/welcome.html", sample=SAMPLES[0], device=training_device())
+    return render(request, "runs/list.html", runs=page, offset=offset)
+
+
+@router.get("/runs/{id}")
+def show_run(request: Request, store: TheStore, id: str) -> Response:
+    return render(request, "runs/run.html", **_state(store, id))
+
+
+@router.get("/runs/{id}/state")
+def show_state(request: Request, store: TheStore, id: str) -> Response:
+    """All of the page that changes, but for the charts and the log, which follow the event stream."""
+    return render(request, "runs/_state.html", **_state(store, id))
+
+
+def _state(store: Store, id: str) -> dict[str, Any]:
+    history = runs.run_history(store, id, points=0)
+    return {
+        "run": history.run,
+        "history": history,
+        "exports": {export.format: export for export in exports.list_exports(store, history.run.id)},
+        "speeds": curves.latest(store, history.run, "tokens_per_second", STEPS_AVERAGED),
+        "memory": curves.latest(store, history.run, "memory_bytes", 1),
+    }
+
+
+@router.get("/runs/{id}/curves")
+def read_curves(store: TheStore, id: str) -> Response:
+    packed = curves.packed_curves(store, runs.get_run(store, id))
+    return Response(packed, headers=NOT_STORED, media_type="application/octet-stream")
+
+
+@router.post("/runs/{id}/stop")
+def stop(request: Request, store: TheStore, id: str) -> Response:
+    return show_state(request, store, runs.stop_run(store, id).id)
+
+
+@router.post("/runs/{id}/resume")
+def resume(request: Request, store: TheStore, id: str) -> Response:
+    return redirect(request, f"/runs/{runs.resume_run(store, id).id}")
+
+
+@router.post("/runs/{id}/delete")
+def delete(request: Request, store: TheStore, id: str) -> Response:
+    runs.delete_run(store, id)
+    return redirect(request, "/")
+
+
+@router.post("/runs/{id}/clone")
+def clone(
+    request: Request, store: TheStore, id: str, changes: Annotated[Json[dict[str, Any]] | None, Form()] = None
+) -> Response:
+    return _open_wizard(
+        request, store, runs.clone_recipe(store, id, changes), "review" if changes else "settings"
+    )
+
+
+@router.post("/runs/{id}/further")
+def train_further(request: Request, store: TheStore, id: str) -> Response:
+    return _open_wizard(request, store, runs.further_recipe(store, id), "data")
+
+
+def _open_wizard(request: Request, store: Store, recipe: Recipe, step: str) -> Response:
+    return redirect(request, create_draft(store, to_form(recipe.model_dump())).address(step))
+
+
+@router.post("/runs/{id}/exports/{format}")
+def start_export(request: Request, store: TheStore, id: str, format: str) -> Response:
+    return show_state(request, store, exports.start_export(store, id, format).run_id)
+
+
+@router.post("/exports/{id}/stop")
+def stop_export(request: Request, store: TheStore, id: str) -> Response:
+    return show_state(request, store, exports.stop_export(store, id).run_id)
+
+
+@router.post("/exports/{id}/delete")
+def delete_export(request: Request, store: TheStore, id: str) -> Response:
+    export = exports.get_export(store, id)
+    exports.delete_export(store, id)
+    return show_state(request, store, export.run_id)

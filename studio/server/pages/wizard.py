@@ -1,0 +1,95 @@
+"""The ways into the wizard, and its Model and Settings steps.
+
+Each step's form is posted twice over: by htmx as it is typed, to keep it, and by the browser to go on.
+"""
+
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+
+from ... import catalog
+from ...errors import InputError
+from ...hardware.detect import training_device
+from ...jobs import datasets, hub_token
+from ...store.database import Store
+from ..dependencies import TheStore
+from . import recipe_form
+from .drafts import Draft, TheDraft, create_draft, save_values
+from .rendering import Posted, from_htmx, redirect, render
+
+router = APIRouter(prefix="/new")
+
+
+@router.get("")
+def begin(request: Request, store: TheStore, dataset: str = "") -> Response:
+    return redirect(request, create_draft(store, {"dataset": dataset}).address("data"))
+
+
+@router.post("/sample")
+def begin_with_sample(request: Request, store: TheStore, posted: Posted) -> Response:
+    sample = datasets.add_dataset(store, posted.get("source", ""))
+    draft = create_draft(store, {"dataset": sample.id, "model": catalog.SMALLEST.id})
+    return redirect(request, draft.address("review"))
+
+
+@router.get("/{draft_id}/model")
+def model_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
+    return _show_models(request, store, draft, {})
+
+
+@router.post("/{draft_id}/model")
+def choose_model(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
+    model = posted.get("model") or posted.get("other_model", "")
+    draft = save_values(store, draft, posted | {"model": model.strip()}, recipe_form.MODEL_STEP)
+    if from_htmx(request):
+        return Response(status_code=204)
+    problems = {}
+    if token := posted.get("hub_token"):
+        try:
+            hub_token.save_hub_token(store, token)
+        except InputError as error:
+            problems["hub_token"] = str(error)
+    if problems or recipe_form.problems_in(draft.values).keys() & set(recipe_form.MODEL_STEP):
+        return _show_models(request, store, draft, problems)
+    return redirect(request, draft.address("settings"))
+
+
+def _show_models(request: Request, store: Store, draft: Draft, problems: dict[str, str]) -> Response:
+    device = training_device()
+    return render(
+        request,
+        "wizard/model.html",
+        draft=draft,
+        problems=recipe_form.problems_in(draft.values) | problems,
+        models=catalog.MODELS,
+        suggested=catalog.suggest_model(device),
+        device=device,
+        has_token=hub_token.has_hub_token(store),
+    )
+
+
+@router.get("/{draft_id}/settings")
+def settings_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
+    if draft.dataset(store) is None:
+        return redirect(request, draft.address("data"))
+    problems = recipe_form.problems_in(draft.values)
+    return render(
+        request,
+        "wizard/_settings_feedback.html" if from_htmx(request) else "wizard/settings.html",
+        draft=draft,
+        problems=problems,
+        yaml=None if problems else recipe_form.to_recipe(draft.values).to_yaml(),
+        names=recipe_form.SETTINGS_STEP,
+        up_front=recipe_form.UP_FRONT,
+        uses_advanced=any(map(draft.values.get, set(recipe_form.SETTINGS_STEP) - set(recipe_form.UP_FRONT))),
+        advanced=recipe_form.advanced_groups(),
+        datasets={dataset.id: dataset.name for dataset in datasets.list_datasets(store)},
+    )
+
+
+@router.post("/{draft_id}/settings")
+def change_settings(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
+    draft = save_values(store, draft, posted, recipe_form.SETTINGS_STEP)
+    if from_htmx(request):
+        return settings_step(request, store, draft)
+    # Review sends a recipe with a mistake back to the step that has it.
+    return redirect(request, draft.address("review"))

@@ -1,0 +1,85 @@
+"""Template filters that put numbers and messages into words."""
+
+import re
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import PurePath
+
+from markupsafe import Markup, escape
+
+from ...data.table import cell_text
+from ...store.tables import RunSummary, now
+from .recipe_form import label
+
+
+def amount(value: float, noun: str = "") -> str:
+    plural = "s" if noun and value != 1 else ""
+    return f"{value:,.0f} {noun}{plural}".strip()
+
+
+def figure(value: float | None) -> str:
+    return "–" if value is None else f"{value:.3g}"
+
+
+def size(byte_count: float) -> str:
+    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20)):
+        if byte_count >= 2**power:
+            units = byte_count / 2**power
+            return f"{units:.{0 if units >= 100 else 1}f} {unit}"
+    return f"{max(byte_count / 1024, 1):.0f} KiB"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "–"
+    minutes = round(seconds / 60)
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if minutes < 60:
+        return f"{minutes} min"
+    if minutes < 48 * 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes / 60 / 24:.0f} days"
+
+
+def ago(moment: datetime) -> str:
+    seconds = (now() - moment).total_seconds()
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= length:
+            return f"{amount(seconds // length, unit)} ago"
+    return "just now"
+
+
+def parameters(value: float) -> str:
+    return f"{value / 1e9:.1f}".removesuffix(".0") + "B" if value >= 1e9 else f"{value / 1e6:.0f}M"
+
+
+def short_name(model: str) -> str:
+    return PurePath(model).name
+
+
+def phase(run: RunSummary) -> str:
+    """A run's status, which is "queued" both while it is prepared and while it waits for the device."""
+    if run.stopping:
+        return "Stopping"
+    return "Preparing" if run.active and run.stage != "train" else run.status.capitalize()
+
+
+def prose(message: str) -> Markup:
+    """Messages are written for a terminal too, with code between backticks."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(message)))
+
+
+FILTERS: list[Callable[..., str]] = [
+    ago,
+    amount,
+    cell_text,
+    duration,
+    figure,
+    label,
+    parameters,
+    phase,
+    prose,
+    short_name,
+    size,
+]

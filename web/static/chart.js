@@ -1,0 +1,128 @@
+// A line chart over training steps. Charts on a page share their cursor and their zoom.
+
+import { compact, count } from "./format.js";
+
+const charts = new Set();
+// The steps that the user zoomed to, or null for the whole run.
+let zoom = null;
+
+const colour = (name, alpha = "") => () =>
+  getComputedStyle(document.documentElement).getPropertyValue(name) + alpha;
+
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  for (const plot of charts) plot.redraw(true, true);
+});
+
+export function zoomTo(range) {
+  zoom = range;
+  for (const plot of charts) plot.setData(plot.data);
+  document.dispatchEvent(new CustomEvent("zoom", { detail: range }));
+}
+
+/** A moving average, corrected so that its start is not pulled towards zero. Gaps stay gaps. */
+export function smooth(values, span) {
+  const keep = 1 - 1 / span;
+  let sum = 0;
+  let weight = 0;
+  return values.map((value) => {
+    if (value === null) return null;
+    sum = sum * keep + value;
+    weight = weight * keep + 1;
+    return sum / weight;
+  });
+}
+
+const STYLES = {
+  main: { stroke: colour("--accent"), width: 1.75, points: { show: (plot) => plot.data[0].length < 4 } },
+  faint: { stroke: colour("--accent", "45"), width: 1, points: { show: false } },
+  marks: {
+    stroke: colour("--contrast"),
+    width: 1.5,
+    dash: [5, 4],
+    points: { show: true, size: 7, fill: colour("--contrast") },
+  },
+};
+
+function axis(options) {
+  return {
+    stroke: colour("--muted"),
+    font: `11px ${getComputedStyle(document.body).fontFamily}`,
+    grid: { stroke: colour("--line"), width: 1 },
+    ticks: { show: false },
+    ...options,
+  };
+}
+
+/**
+ * Draws into a <figure> that holds a `.plot` and a `.reading`.
+ * `styles` names a look for each line; `describe(index)` words the values at a point, or the latest for null.
+ */
+export function lineChart(figure, { styles, tick, describe, lastStep }) {
+  const box = figure.querySelector(".plot");
+  const reading = figure.querySelector(".reading");
+  const size = () => ({ width: box.clientWidth, height: box.clientHeight });
+  const read = ({ cursor }) => (reading.textContent = describe(cursor.left >= 0 ? cursor.idx : null));
+
+  const plot = new uPlot(
+    {
+      ...size(),
+      padding: [8, 16, 0, 0],
+      legend: { show: false },
+      cursor: {
+        y: false,
+        sync: { key: "steps" },
+        drag: { setScale: false },
+        bind: { dblclick: () => () => zoomTo(null) },
+      },
+      scales: {
+        x: { time: false, range: () => zoom ?? [0, Math.max(lastStep(), 1)] },
+        y: { range: (_, min, max) => [Math.min(min ?? 0, 0), max > 0 ? max * 1.08 : 1] },
+      },
+      axes: [
+        axis({
+          size: 26,
+          grid: { show: false },
+          incrs: [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((unit) => unit * 10 ** power)),
+          values: (_, steps) => steps.map((step) => (step < 1e4 || zoom ? count(step) : compact(step))),
+          space: 60,
+        }),
+        axis({ size: 50, values: (_, values) => values.map(tick) }),
+      ],
+      series: [{}, ...styles.map((style) => ({ spanGaps: true, ...STYLES[style] }))],
+      hooks: { setCursor: [read], setData: [read], setSelect: [zoomToSelection] },
+    },
+    [[], ...styles.map(() => [])],
+    box,
+  );
+  new ResizeObserver(() => plot.setSize(size())).observe(box);
+  box.addEventListener("keydown", (event) => onKey(plot, event));
+  box.addEventListener("blur", () => plot.setCursor({ left: -10, top: -10 }, true, true));
+  charts.add(plot);
+  return plot;
+}
+
+function zoomToSelection(plot) {
+  const { left, width } = plot.select;
+  if (width < 4) return;
+  const range = [Math.floor(plot.posToVal(left, "x")), Math.ceil(plot.posToVal(left + width, "x"))];
+  for (const other of charts) other.setSelect({ width: 0, height: 0 }, false);
+  zoomTo(range);
+}
+
+function onKey(plot, event) {
+  const { min, max } = plot.scales.x;
+  const here = plot.cursor.left >= 0 ? Math.round(plot.posToVal(plot.cursor.left, "x")) : plot.data[0].at(-1);
+  const moveTo = (step) =>
+    plot.setCursor({ left: plot.valToPos(Math.min(Math.max(step, min), max), "x"), top: 1 }, true, true);
+  const stride = Math.ceil((max - min) / 100);
+  const reach = Math.ceil((max - min) / 4);
+  const action = {
+    ArrowLeft: () => moveTo(here - stride),
+    ArrowRight: () => moveTo(here + stride),
+    "+": () => zoomTo([Math.max(here - reach, 0), here + reach]),
+    "-": () => zoomTo(null),
+  }[event.key];
+  if (!action || here === undefined || event.ctrlKey || event.metaKey || event.altKey) return;
+  event.preventDefault();
+  action();
+}

@@ -1,0 +1,11 @@
+// Numbers as the charts and the live figures show them.
+
+const significant = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 });
+
+export const count = (value) => whole.format(value);
+export const compact = (value) => short.format(value);
+export const scientific = (value) => (value ? Number(value.toPrecision(3)).toExponential() : "0");
+export const number = (value) => (Math.abs(value) < 1e-3 ? scientific(value) : significant.format(value));
+export const gibibytes = (value) => `${value.toFixed(2)} GiB`;
