@@ -13,6 +13,8 @@ from .errors import InputError
 Method = Literal["lora", "qlora", "full"]
 Precision = Literal["bf16", "fp16", "fp32"]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
+# A constraint also makes pydantic refuse text that is not valid Unicode, which JSON can carry.
+Template = Annotated[str, StringConstraints(max_length=1_000_000)]
 
 MAX_RECIPE_BYTES = 1_000_000
 
