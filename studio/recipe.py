@@ -215,6 +215,10 @@ def _explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
         return field, f"This is required. {Recipe.model_fields[field].description}"
     if mistake["type"] == "string_type" and isinstance(mistake["input"], dict):
         return field, 'Put the text in quotes, as in "{column}": YAML reads bare braces as a mapping.'
+    if mistake["type"] in ("int_parsing", "int_from_float"):
+        return field, "Give a whole number, in digits alone."
+    if mistake["type"] == "float_parsing":
+        return field, "Give a number, written like 3, 0.05 or 2e-4."
     return field, mistake["msg"].removeprefix("Value error, ") + "."
 
 
