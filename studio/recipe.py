@@ -49,13 +49,13 @@ class Recipe(BaseModel):
     eval_dataset: Name | None = Field(
         None, title="Evaluation dataset", description="Rows to judge the run on, instead of a held-out share."
     )
-    system: str | None = Field(
+    system: Template | None = Field(
         None, title="System template", description="Standing instructions. May name columns, as in `{topic}`."
     )
-    prompt: str | None = Field(
+    prompt: Template | None = Field(
         None, title="Prompt template", description="What the user says, as in `Quote about: {tags}`."
     )
-    answer: str | None = Field(
+    answer: Template | None = Field(
         None, title="Answer template", description="What the model should reply, as in `{quote} - {author}`."
     )
     task: Literal["sft", "text"] | None = Field(
