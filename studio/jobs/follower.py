@@ -40,12 +40,13 @@ def follow(store: Store, job: Job) -> Job:
 
 def _apply(session: Session, job: Job, events: list[Event]) -> None:
     steps: list[dict[str, Any]] = []
+    newest_progress = next((event for event in reversed(events) if event.kind == "progress"), None)
     for event in events:
         if steps and (event.kind != "metric" or event.data["step"] <= steps[-1]["step"]):
             _flush(session, job, steps)
         if event.kind == "metric":
             steps.append(event.data)
-        else:
+        elif event.kind != "progress" or event is newest_progress:
             _apply_one(session, job, event)
         job.events_offset = event.end
     _flush(session, job, steps)

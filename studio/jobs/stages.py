@@ -4,14 +4,13 @@ import shutil
 from pathlib import Path
 from typing import Any, cast
 
-from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, col, func, select
 
 from ..data.table import Table
 from ..job_folder import ExportFormat, ExportSpec, ImportSpec, PrepareSpec, Spec, TrainSpec
 from ..prepared import ExportReport, Prepared
 from ..store import adapters, history
-from ..store.database import Store
+from ..store.database import Store, StoreError
 from ..store.tables import Dataset, Export, Job, Preparation, Preview, Run, Status
 from . import states
 from .datasets import table_folder
@@ -131,11 +130,11 @@ def _await_device(session: Session, run: Run, prepared: Prepared) -> None:
 def _store_adapter(store: Store, run: Run) -> None:
     try:
         adapters.store_adapter(store, run)
-    except OperationalError as error:
+    except StoreError as error:
         adapters.discard_chunks(store, run)
         with store.write() as session:
             where = store.folder(run).result
-            text = f"The adapter could not be copied into the database ({error.orig}). It stays in {where}."
+            text = f"The adapter could not be copied into the database, so it stays in {where}. {error}"
             states.warn(session, session.get_one(Run, run.id), text)
 
 

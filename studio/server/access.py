@@ -55,7 +55,10 @@ class AccessControl:
 
         async def send_confined(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(SECURITY_HEADERS)
+                headers = MutableHeaders(scope=message)
+                headers.update(SECURITY_HEADERS)
+                # No proxy keeps an answer for others, and no browser keeps a script past an update.
+                headers.setdefault("Cache-Control", "private, no-cache")
             await send(message)
 
         answer = self._intercept(Request(scope)) or self._app

@@ -46,6 +46,9 @@ def translate_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     def http(request: Request, error: HTTPException) -> Response:
+        # FastAPI calls any failure to read an upload a bad request.
+        if isinstance(error.__cause__, OSError):
+            return disk(request, error.__cause__)
         response = refuse(request, error.status_code, error.detail)
         response.headers.update(error.headers or {})
         return response

@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import FileLock
 from sqlalchemy import URL, Connection, event
+from sqlalchemy.exc import DBAPIError
 from sqlmodel import Session, create_engine
 
 from ..errors import TuneloftError
@@ -16,6 +17,19 @@ from ..settings import Home
 from .tables import JobState
 
 BUSY_SECONDS = 30
+FIXES = {
+    sqlite3.SQLITE_FULL: "Free some space on its disk.",
+    sqlite3.SQLITE_IOERR: "Check that its disk is local and has room.",
+    sqlite3.SQLITE_BUSY: "Close other programs that have it open, and try again.",
+    sqlite3.SQLITE_READONLY: "Check its permissions.",
+    sqlite3.SQLITE_CANTOPEN: "Check its permissions.",
+    sqlite3.SQLITE_CORRUPT: "Put back a copy, or move it away to start afresh.",
+    sqlite3.SQLITE_NOTADB: "Put back a copy, or move it away to start afresh.",
+}
+
+
+class StoreError(TuneloftError):
+    """The database's file or disk is at fault."""
 
 
 class Store:
@@ -29,7 +43,7 @@ class Store:
         event.listen(self.engine, "connect", _configure)
         event.listen(self.engine, "begin", _begin)
         self._writer = self.engine.execution_options(writing=True)
-        with FileLock(home.root / "migration.lock"):
+        with FileLock(home.root / "migration.lock"), self._explained():
             self._migrate()
 
     @classmethod
@@ -45,8 +59,17 @@ class Store:
     @contextmanager
     def write(self) -> Iterator[Session]:
         """Nobody else writes during the block, so what it reads stays true. Keep it short."""
-        with Session(self._writer, expire_on_commit=False) as session, session.begin():
+        with self._explained(), Session(self._writer, expire_on_commit=False) as session, session.begin():
             yield session
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except DBAPIError as error:
+            if fix := FIXES.get(getattr(error.orig, "sqlite_errorcode", 0) & 0xFF):
+                raise StoreError(f"Cannot use {self.home.database}: {error.orig}. {fix}") from None
+            raise
 
     def folder(self, job: JobState) -> JobFolder:
         return JobFolder(self.home.jobs / job.id)

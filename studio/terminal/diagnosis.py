@@ -3,7 +3,8 @@
 import typer
 
 from ..doctor import diagnose
-from .output import print_json, print_table, remarks, say, size
+from ..units import size
+from .output import print_json, print_table, remarks, say
 
 STYLES = {"ok": None, "warning": "yellow", "problem": "red"}
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from ..errors import InputError
 from ..jobs import exports, states
 from ..jobs.views import ExportView
+from ..units import size
 from .managing import caught_up_store
-from .output import print_json, say, size
+from .output import print_json, say
 from .waiting import wait_for
 
 

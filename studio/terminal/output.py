@@ -46,13 +46,3 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 def advice(text: str, fix: dict[str, Any] | None) -> str:
     settings = ", ".join(f"{name}: {json.dumps(value)}" for name, value in (fix or {}).items())
     return f"{text} (In the recipe: {settings})" if settings else text
-
-
-def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -8,7 +8,8 @@ from ..jobs.views import PreviewView
 from ..planning.plan import Plan
 from ..recipe import load_recipe
 from ..store.database import Store
-from .output import advice, duration, print_json, print_table, say, size
+from ..units import duration, size
+from .output import advice, print_json, print_table, say
 from .waiting import wait_for
 
 BAR_WIDTH = 30

@@ -11,7 +11,8 @@ from ..jobs.views import RunView
 from ..recipe import load_recipe
 from ..store.database import Store
 from ..store.tables import Run, Status
-from .output import duration, print_json, say
+from ..units import duration
+from .output import print_json, say
 from .waiting import wait_for
 
 

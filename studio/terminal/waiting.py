@@ -14,7 +14,8 @@ from ..store import history
 from ..store.database import ChangeWatcher, Store
 from ..store.history import Numbered
 from ..store.tables import Job, Preparation, Run, Status
-from .output import advice, duration, printable, remark, remarks
+from ..units import duration
+from .output import advice, printable, remark, remarks
 
 # Where there is no terminal to redraw, as in a log file.
 SECONDS_BETWEEN_LINES = 10

@@ -62,7 +62,7 @@ def train(recipe, script):
     emit("rewind", step=start)
     for step in range(start + 1, total + 1):
         emit("metric", step=step, total_steps=total, loss=1 / step, memory_bytes=1, tokens_per_second=9.0)
-        if step % 3 == 0:
+        if step in (3, 6):
             emit("evaluation", step=step, loss=2 / step)
         if step % (recipe["checkpoint_steps"] or total + 1) == 0:
             checkpoint.write_text(str(step))

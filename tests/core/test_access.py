@@ -84,7 +84,7 @@ def test_it_works_behind_a_proxy_under_a_prefix(tmp_path):
     with StudioProcess(tmp_path, "--root-path", "tools/loft/", "--allow-host", "ml.invalid") as studio:
         proxied = {"Host": "ml.invalid", "Origin": "https://ml.invalid", "X-Forwarded-Proto": "https"}
         signed_in = studio.client.get("/", params={"token": studio.token}, headers=proxied)
-        page = studio.client.get("/runs", headers=proxied).text
+        page = studio.client.get("/", headers=proxied).text
         addresses = re.findall(r'(?:href|src)="(/[^"]*)"', page)
 
         assert signed_in.headers["Location"] == "/tools/loft/"

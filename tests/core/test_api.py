@@ -83,7 +83,6 @@ def test_every_mistake_in_a_recipe_is_named(studio):
         (b'{"model": "m", "dataset": "missing.csv"}', 400),
         (b'{"model": "m", "dataset": "d.csv", "start_from": "nothing"}', 400),
         (b"[" * 100_000, 400),
-        (b" " * 3_000_000, 413),
     ],
     ids=lambda value: str(value)[-30:],
 )
@@ -92,6 +91,15 @@ def test_a_bad_body_is_refused(studio, body, status):
 
     assert response.status_code == status
     assert response.json()["detail"]
+
+
+def test_only_an_upload_may_be_large(studio):
+    rows = "question,answer\n" + f"{'word ' * 200},yes\n" * 3000
+
+    assert studio.client.post("/api/runs", json={"name": rows}).status_code == 413
+    dataset = studio.client.post("/api/datasets", files={"file": ("large.csv", rows)}).json()
+    assert dataset["table"]["rows"] == 3000
+    studio.client.delete(f"/api/datasets/{dataset['id']}").raise_for_status()
 
 
 def test_a_run_is_streamed_live_stopped_and_resumed(studio):

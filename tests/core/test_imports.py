@@ -63,7 +63,7 @@ with TestClient(create_app(store), base_url="http://localhost", headers=headers)
     run = client.post("/api/runs", json=stand_ins.scripted(dataset)).json()["id"]
     client.get(f"/api/runs/{run}/events")
     client.post("/api/plans", json=stand_ins.scripted(dataset)).raise_for_status()
-    for page in ("/", "/runs", f"/runs/{run}", f"/datasets/{dataset}"):
+    for page in ("/", f"/runs/{run}", f"/datasets/{dataset}"):
         client.get(page).raise_for_status()
 print(*sys.modules)
 """

@@ -10,6 +10,7 @@ from sqlmodel import SQLModel, update
 
 from tuneloft.errors import ConflictError, InputError, TuneloftError
 from tuneloft.jobs import exports, follower, runs
+from tuneloft.settings import Home
 from tuneloft.store import adapters, history
 from tuneloft.store.database import Store
 from tuneloft.store.tables import AdapterChunk, Run
@@ -37,6 +38,14 @@ def test_a_database_from_a_newer_version_is_left_alone(store):
 
     with pytest.raises(TuneloftError, match="newer Tuneloft"):
         Store(store.home)
+
+
+def test_a_damaged_database_is_named_and_left_alone(tmp_path):
+    (tmp_path / "tuneloft.db").write_text("Not a database. " * 100)
+
+    with pytest.raises(TuneloftError, match="move it away"):
+        Store(Home(tmp_path, tmp_path))
+    assert (tmp_path / "tuneloft.db").read_text() == "Not a database. " * 100
 
 
 def test_an_adapter_is_rebuilt_from_the_database_and_deleting_gives_the_space_back(queue):
