@@ -329,7 +329,8 @@ install_packages() {
     "$uv" pip install --python "$python" --constraints constraints.txt --excludes excludes.txt \
         --requirements present.txt --reinstall-package tuneloft "$@" ||
         fail "Tuneloft could not be installed. uv's message is above. Running this again continues from here."
-    settings >"$environment/settings.sh"
+    # Without bytecode, every job would start by compiling torch's and Unsloth's sources.
+    { say 'unset PYTHONDONTWRITEBYTECODE' && settings; } >"$environment/settings.sh"
 }
 
 launcher_is_ours() { grep -qsxF "$LAUNCHER_MARK" "$launcher"; }
@@ -369,7 +370,7 @@ sudo apt install gcc (Debian, Ubuntu) or sudo dnf install gcc (Fedora)."
     fetch_package
     install_packages "$package"
     # Leaves bytecode for a quick first start. Compiling every package would take a minute.
-    "$python" -c 'import tuneloft.server.serving' || fail "The installed studio does not load. Run this again."
+    "$python" -I -c 'import tuneloft.server.serving' || fail "The installed studio does not load."
     write_launcher
     cd "$start" && rm -rf "$work"
     say "Checking the installation."

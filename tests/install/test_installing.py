@@ -49,6 +49,16 @@ def test_running_it_again_updates(laptop, kind):
         assert f"tuneloft {build} []" not in output
 
 
+def test_bytecode_is_kept_even_where_the_shell_forbids_it(laptop):
+    laptop.install(laptop.tuneloft_wheel(), PYTHONDONTWRITEBYTECODE="1")
+    compiled = list(laptop.program.glob("environment/lib/*/site-packages/tuneloft/**/*.pyc"))
+    assert {file.name.split(".")[0] for file in compiled} == {"__init__", "serving"}
+    for file in compiled:
+        file.unlink()
+    laptop.run(laptop.launcher, PYTHONDONTWRITEBYTECODE="1")
+    assert any(file.exists() for file in compiled)
+
+
 def test_uninstalling_keeps_the_data(laptop):
     laptop.install(laptop.tuneloft_wheel())
     database = write(laptop.home / ".local/share/tuneloft/tuneloft.db", "runs")
