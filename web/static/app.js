@@ -6,7 +6,9 @@ const on = (kind, handle) => document.addEventListener(kind, handle);
 
 on("htmx:sendError", showOffline);
 on("htmx:beforeOnLoad", clearOffline);
-on("htmx:responseError", ({ detail: { xhr } }) => {
+on("htmx:responseError", ({ target, detail: { xhr } }) => {
+  // Asking again would only be refused again, unless it is a proxy that is waiting for the studio.
+  if (target.matches("[hx-trigger^=every]") && xhr.status < 502) target.remove();
   const isOurs = xhr.getResponseHeader("Content-Type")?.startsWith("text/plain");
   showTrouble(isOurs ? xhr.responseText : `The request failed with status ${xhr.status}. Reload the page.`);
 });

@@ -62,6 +62,7 @@ export function lineChart(figure, { styles, tick, describe, lastStep }) {
   const reading = figure.querySelector(".reading");
   const size = () => ({ width: box.clientWidth, height: box.clientHeight });
   const read = ({ cursor }) => (reading.textContent = describe(cursor.left >= 0 ? cursor.idx : null));
+  const markIfEmpty = ({ data }) => box.classList.toggle("waiting", data[0].length < 2);
 
   const plot = new uPlot(
     {
@@ -89,7 +90,7 @@ export function lineChart(figure, { styles, tick, describe, lastStep }) {
         axis({ size: 50, values: (_, values) => values.map(tick) }),
       ],
       series: [{}, ...styles.map((style) => ({ spanGaps: true, ...STYLES[style] }))],
-      hooks: { setCursor: [read], setData: [read], setSelect: [zoomToSelection] },
+      hooks: { setCursor: [read], setData: [read, markIfEmpty], setSelect: [zoomToSelection] },
     },
     [[], ...styles.map(() => [])],
     box,

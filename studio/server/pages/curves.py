@@ -25,8 +25,7 @@ def packed_curves(store: Store, run: Run) -> bytes:
         return array("f", chain.from_iterable(session.connection().execute(query).cursor)).tobytes()
 
 
-def latest(store: Store, run: Run, column: str, steps: int) -> list[float]:
-    """What was measured in the last few steps."""
-    query = Select(METRICS.c[column]).where(METRICS.c.run_id == run.id).order_by(METRICS.c.event_id.desc())
+def recent_mean(store: Store, run: Run, column: str, steps: int) -> float | None:
+    newest = Select(METRICS.c[column]).where(METRICS.c.run_id == run.id).order_by(METRICS.c.event_id.desc())
     with store.read() as session:
-        return [value for (value,) in session.connection().execute(query.limit(steps)) if value is not None]
+        return session.connection().scalar(Select(func.avg(newest.limit(steps).subquery().c[column])))

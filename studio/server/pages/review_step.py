@@ -2,7 +2,6 @@
 
 import hashlib
 from bisect import bisect_left
-from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, Request
@@ -15,6 +14,7 @@ from ...jobs import previews, runs
 from ...planning.cards import CARDS
 from ...store import history
 from ...store.database import Store
+from ...store.tables import Preview
 from ..dependencies import TheStore
 from . import recipe_form
 from .drafts import TheDraft, save_values
@@ -50,7 +50,7 @@ def review_step(
         job=job,
         notes=history.notes_of(store, job),
         cards=CARDS,
-        viewer=job.prepared and _row_viewer(store, job.id, 0, "dataset"),
+        viewer=job.prepared and _row_viewer(store, job, 0, "dataset"),
     )
 
 
@@ -76,7 +76,7 @@ def start(request: Request, store: TheStore, draft: TheDraft) -> Response:
 
 @router.get("/reviews/{preview_id}/findings/{key}")
 def finding(request: Request, store: TheStore, preview_id: str, key: str, offset: Offset = 0) -> Response:
-    folder = _audit_folder(store, preview_id)
+    folder = store.folder(previews.get_preview(store, preview_id)).data
     rows = audit.finding_rows(folder, key, offset, FINDING_ROWS_SHOWN + 1)
     return render(
         request,
@@ -96,27 +96,23 @@ def row(
     digits = number.strip().replace(",", "")
     if not (digits.isdecimal() and len(digits) < 19):
         raise InputError("Give the row's number in digits, such as 12.")
-    return render(request, "wizard/_row.html", viewer=_row_viewer(store, preview_id, int(digits), source))
+    viewer = _row_viewer(store, previews.get_preview(store, preview_id), int(digits), source)
+    return render(request, "wizard/_row.html", viewer=viewer)
 
 
-def _audit_folder(store: Store, preview_id: str) -> Path:
-    preview = previews.get_preview(store, preview_id)
+def _row_viewer(store: Store, preview: Preview, number: int, source: audit.Source) -> dict[str, Any]:
+    """The row with that number or the nearest after it, and its neighbours: numbering has gaps."""
     if preview.prepared is None:
         raise ConflictError("This review has no audit yet. Reload the page.")
-    return store.folder(preview).data
-
-
-def _row_viewer(store: Store, preview_id: str, number: int, source: audit.Source) -> dict[str, Any]:
-    """The row with that number or the nearest after it, and its neighbours: numbering has gaps."""
-    folder = _audit_folder(store, preview_id)
+    folder = store.folder(preview).data
 
     def at(position: int) -> audit.RowView | None:
-        return next(iter(audit.view_rows(folder, position, 1)), None) if position >= 0 else None
+        return next(iter(audit.view_rows(folder, position, 1)), None)
 
     if source == "evaluation":
-        before, shown, after = None, audit.view_row(folder, number, source), None
+        rows = [None, audit.view_row(folder, number, source), None]
     else:
-        last = audit.load_audit(folder).source_rows - 1
-        position = bisect_left(range(last), number, key=lambda p: view.row if (view := at(p)) else number)
-        before, shown, after = at(position - 1), audit.view_rows(folder, position, 1)[0], at(position + 1)
-    return {"preview_id": preview_id, "source": source, "before": before, "row": shown, "after": after}
+        positions = range(preview.prepared.audit.source_rows - 1)
+        found = bisect_left(positions, number, key=lambda p: view.row if (view := at(p)) else number)
+        rows = [at(found - 1), at(found), at(found + 1)]
+    return {"preview_id": preview.id, "source": source, "rows": rows}

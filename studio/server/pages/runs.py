@@ -44,12 +44,15 @@ def show_state(request: Request, store: TheStore, id: str) -> Response:
 
 def _state(store: Store, id: str) -> dict[str, Any]:
     history = runs.run_history(store, id, points=0)
+    run = history.run
     return {
-        "run": history.run,
+        "run": run,
         "history": history,
-        "exports": {export.format: export for export in exports.list_exports(store, history.run.id)},
-        "speeds": curves.latest(store, history.run, "tokens_per_second", STEPS_AVERAGED),
-        "memory": curves.latest(store, history.run, "memory_bytes", 1),
+        "exports": {export.format: export for export in exports.list_exports(store, run.id)},
+        "speed": curves.recent_mean(store, run, "tokens_per_second", STEPS_AVERAGED),
+        "memory": curves.recent_mean(store, run, "memory_bytes", 1),
+        # From the steps, because the clock would count the days that a run lay stopped.
+        "step_seconds": None if run.active else curves.recent_mean(store, run, "seconds", run.step),
     }
 
 

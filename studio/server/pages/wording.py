@@ -9,6 +9,7 @@ from markupsafe import Markup, escape
 
 from ...data.table import cell_text
 from ...store.tables import RunSummary, now
+from ...units import duration, size
 from .recipe_form import label
 
 
@@ -19,27 +20,6 @@ def amount(value: float, noun: str = "") -> str:
 
 def figure(value: float | None) -> str:
     return "–" if value is None else f"{value:.3g}"
-
-
-def size(byte_count: float) -> str:
-    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20)):
-        if byte_count >= 2**power:
-            units = byte_count / 2**power
-            return f"{units:.{0 if units >= 100 else 1}f} {unit}"
-    return f"{max(byte_count / 1024, 1):.0f} KiB"
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "–"
-    minutes = round(seconds / 60)
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    if minutes < 60:
-        return f"{minutes} min"
-    if minutes < 48 * 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes / 60 / 24:.0f} days"
 
 
 def ago(moment: datetime) -> str:
@@ -67,7 +47,7 @@ def phase(run: RunSummary) -> str:
 
 def prose(message: str) -> Markup:
     """Messages are written for a terminal too, with code between backticks."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(message)))
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(message))))
 
 
 FILTERS: list[Callable[..., str]] = [

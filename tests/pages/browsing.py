@@ -1,0 +1,51 @@
+"""What a user does, for tests to do the same."""
+
+import sys
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+STAND_INS = [sys.executable, str(Path(__file__).parents[1] / "core" / "stand_ins.py")]
+DOUBLES = "number,double\n" + "".join(f"{n},{2 * n}\n" for n in range(40))
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def upload(page, name="doubles.csv", text=DOUBLES):
+    """Begin a run with this file, and wait for its table."""
+    page.get_by_role("link", name="New run").click()
+    page.wait_for_url("**/source")
+    page.set_input_files("#file", {"name": name, "mimeType": "text/plain", "buffer": text.encode()})
+    expect(page.locator("#preview, main .notice.error").first).to_be_visible()
+
+
+def type_into(page, label, text):
+    """Fill a field, and wait until the studio has kept it."""
+    with page.expect_response(lambda response: response.request.method == "POST"):
+        page.get_by_label(label, exact=True).fill(text)
+
+
+def go_on(page, step):
+    press(page, "Continue")
+    page.wait_for_url(f"**/{step}")
+
+
+def review_of(page, model, **settings):
+    """From the Data step to a finished review."""
+    go_on(page, "model")
+    page.get_by_label("Hub id or folder").fill(str(model))
+    go_on(page, "settings")
+    page.get_by_text("Advanced").click()
+    for name, value in settings.items():
+        page.fill(f"#{name}", str(value))
+    go_on(page, "review")
+    expect(page.locator("h1")).not_to_have_text("Checking the run")
+
+
+def fits_a_phone(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    width = page.evaluate("document.documentElement.scrollWidth")
+    page.set_viewport_size({"width": 1440, "height": 900})
+    return width <= 390

@@ -1,0 +1,48 @@
+import shutil
+
+import pytest
+from browsing import STAND_INS
+from playwright.sync_api import expect, sync_playwright
+from studio_process import StudioProcess
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+PATIENCE_MS = 60_000
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+
+
+@pytest.fixture(scope="module")
+def studio(tmp_path_factory):
+    with StudioProcess(tmp_path_factory.mktemp("home")) as studio:
+        yield studio
+
+
+@pytest.fixture(scope="module")
+def scripted_studio(tmp_path_factory):
+    """Its workers compute nothing, and do what a JSON script in the recipe's `system` field says."""
+    with StudioProcess(tmp_path_factory.mktemp("home"), command=STAND_INS) as studio:
+        yield studio
+
+
+@pytest.fixture
+def page(browser, studio):
+    """Signed in. The test fails if the console shows an error or a request goes to another host."""
+    context = browser.new_context(base_url=studio.url, viewport={"width": 1440, "height": 900})
+    context.set_default_timeout(PATIENCE_MS)
+    page = context.new_page()
+    page.complaints = []
+    page.on("console", lambda line: line.type in ("error", "warning") and page.complaints.append(line.text))
+    page.on("pageerror", lambda error: page.complaints.append(str(error)))
+    page.on(
+        "request", lambda request: request.url.startswith(studio.url) or page.complaints.append(request.url)
+    )
+    page.goto(studio.sign_in_url)
+    yield page
+    complaints = list(page.complaints)
+    context.close()
+    assert complaints == []
