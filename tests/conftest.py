@@ -6,12 +6,17 @@ from pathlib import Path
 import pytest
 from tiny_models import SMOL
 
-# The suite gives the same results with or without a GPU in the machine.
-os.environ.update(UNSLOTH_FORCE_CPU="1", CUDA_VISIBLE_DEVICES="", UNSLOTH_DISABLE_STATISTICS="1")
+# The suite runs on the CPU, whatever the machine has. TEST_ON_GPU=1 is for tests/worker.
+if not os.environ.get("TEST_ON_GPU"):
+    os.environ.update(UNSLOTH_FORCE_CPU="1", CUDA_VISIBLE_DEVICES="")
+# Tiny models gain nothing from threads, and threads that compete for cores spin.
+os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", OMP_NUM_THREADS="1")
 
 
 @pytest.fixture(scope="session")
 def smol():
+    if folder := os.environ.get("TEST_SMOL_FOLDER"):  # For a machine that cannot reach the Hub.
+        return Path(folder)
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"]))

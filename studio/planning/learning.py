@@ -59,7 +59,7 @@ def choose_learning(
         reason = (
             f"One pass makes {per_epoch:,} steps, which is enough."
             if total_steps == per_epoch
-            else f"One pass makes only {per_epoch:,} steps, so the rows are seen again: {total_steps:,} in all."
+            else f"One pass makes only {per_epoch:,} steps; repeating it makes {total_steps:,}."
         )
         choices.append(Choice(setting="epochs", value=f"{learning.epochs:g}", reason=reason))
     if recipe.learning_rate is None:

@@ -20,7 +20,7 @@ WITHOUT_TORCH = ("import", "prepare")
 
 def main(folder: JobFolder) -> int:
     signal.signal(signal.SIGTERM, _stop)
-    _configure_libraries()
+    configure_libraries()
     try:
         spec = folder.read_spec()
         if spec.kind in WITHOUT_TORCH:
@@ -51,7 +51,7 @@ def _describe(error: Exception, folder: JobFolder) -> str:
     return f"{type(error).__name__}: {error}\nThe log has the details."
 
 
-def _configure_libraries() -> None:
+def configure_libraries() -> None:
     kernels = Home.from_environment().cache / "kernels"
     defaults = {
         "UNSLOTH_DISABLE_STATISTICS": "1",

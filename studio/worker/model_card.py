@@ -59,8 +59,8 @@ def _usage(manifest: Manifest, format: ExportFormat) -> str:
         lines.append('model = peft.PeftModel.from_pretrained(model, ".")')
     if manifest.chat_template:
         lines += [
-            'messages = [{"role": "user", "content": "Hello"}]',
-            'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
+            'chat = [{"role": "user", "content": "Hello"}]',
+            'inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")',
         ]
     else:
         lines.append('inputs = tokenizer("Once upon a time", return_tensors="pt")')

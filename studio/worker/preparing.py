@@ -154,8 +154,8 @@ def _check_disk(plan: Plan, found: Found, folder: JobFolder) -> None:
         free = shutil.disk_usage(path).free
         if size > free and not (plan.hypothetical or plan.refusal):
             plan.refusal = Note(
-                text=f"The run needs {size / GIB:.1f} GiB on the disk that holds {path}, which has {free / GIB:.1f} "
-                "GiB free. Free some space, or point TUNELOFT_JOBS and HF_HOME at a larger disk.",
+                text=f"The run needs {size / GIB:.1f} GiB on the disk that holds {path}, which has "
+                f"{free / GIB:.1f} GiB free. Free some space, or move TUNELOFT_JOBS and HF_HOME.",
                 level="warning",
             )
 

@@ -94,7 +94,7 @@ def _compare_outputs(manifest: Manifest, outputs: list[list[list[float]]]) -> li
         Check(
             name="Matches the trained model",
             passed=from_trained <= allowed,
-            detail=f"Log-probabilities differ by {from_trained:.3f} on average; up to {allowed:.3f} is allowed.",
+            detail=f"Log-probabilities differ by {from_trained:.3f} on average; the limit is {allowed:.3f}.",
         ),
         Check(
             name="Differs from the base model",

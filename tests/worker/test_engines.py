@@ -1,0 +1,75 @@
+"""The tuned path computes what the stock one does, on every family, however the work is split."""
+
+import pytest
+import worker_jobs
+from worker_jobs import CLOSE, ON_GPU, Job
+
+TUNED = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3_text", "gemma3"]
+gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs TEST_ON_GPU=1")
+
+
+def assert_same_training(job, other):
+    assert job.curve() == pytest.approx(other.curve(), rel=CLOSE)
+    assert job.curve("grad_norm") == pytest.approx(other.curve("grad_norm"), rel=10 * CLOSE)
+    held_out = [[event["loss"] for event in each.events("evaluation")] for each in (job, other)]
+    assert held_out[0] == pytest.approx(held_out[1], rel=CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in TUNED),
+        ("llama", {"method": "qlora", "lora_alpha": 40, "target_modules": ["k_proj", "down_proj"]}),
+        ("qwen2", {"method": "full", "learning_rate": 0.001}),
+        ("gemma3", {"method": "full", "learning_rate": 0.001, "checkpointed_layers": 1}),
+        ("llama", {"special_tokens": ["<n>"]}),
+        pytest.param("mistral", {"precision": "fp16", "compile": True}, marks=gpu_only),
+        pytest.param("gemma3", {"compile": True, "checkpointed_layers": 2}, marks=gpu_only),
+    ],
+    ids=str,
+)
+def test_the_tuned_path_trains_as_the_stock_path_does(tmp_path, smol, family, settings):
+    tuned = Job(tmp_path / "tuned", smol, family, **settings).train()
+    stock = Job(tmp_path / "stock", tuned.model, engine="stock", token_budget=200, **settings).train()
+
+    assert (tuned.ending, stock.ending) == ("finished", "finished")
+    assert (tuned.engine["name"], stock.engine["name"]) == ("tuned", "stock"), tuned.engine
+    assert_same_training(tuned, stock)
+    assert tuned.curve()[-1] < tuned.curve()[0]
+
+
+def test_splitting_and_recomputing_leave_a_run_with_dropout_unchanged(tmp_path, tiny_model):
+    whole = Job(tmp_path / "whole", tiny_model, lora_dropout=0.5).train()
+    split = Job(
+        tmp_path / "split", tiny_model, lora_dropout=0.5, token_budget=8, checkpointed_layers=2
+    ).train()
+    without = Job(tmp_path / "without", tiny_model).train()
+
+    assert split.engine["name"] == "tuned"
+    assert split.engine["token_budget"] < min(split.curve("tokens"))
+    assert_same_training(whole, split)
+    assert whole.curve("grad_norm")[0] > 1.03 * without.curve("grad_norm")[0]
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "reason"),
+    [(worker_jobs.let_rows_leak, "could see each other"), (worker_jobs.spoil_a_gradient, "gradients are")],
+)
+def test_a_wrong_tuned_path_is_caught_and_the_run_says_why_it_is_stock(
+    tmp_path, tiny_model, sabotage, reason
+):
+    job = Job(tmp_path, tiny_model).train(sabotage)
+
+    assert job.ending == "finished"
+    assert job.engine["name"] == "stock"
+    assert reason in job.engine["reason"]
+    assert reason in job.notes
+
+
+def test_a_mixture_of_experts_trains_in_four_bits_on_the_stock_path(tmp_path, smol):
+    job = Job(tmp_path, smol, "gemma4_text", method="qlora").train()
+
+    assert job.curve()[-1] < job.curve()[0]
+    assert job.engine["name"] == "stock"
+    assert "gemma4_text" in job.engine["reason"]
+    assert job.export("merged", tmp_path / "merged") == []

@@ -1,0 +1,211 @@
+"""Runs real jobs without the queue, each in a process of its own, and lets a test sabotage them."""
+
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from tuneloft.data.importing import import_file
+from tuneloft.job_folder import JobFolder, PrepareSpec, TrainSpec
+from tuneloft.prepared import Prepared
+from tuneloft.recipe import Recipe
+
+ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
+# Forking from a process that has imported Unsloth saves 20 s a job. CUDA does not survive a fork.
+PROCESSES = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
+PROCESSES.set_forkserver_preload(["tuneloft.worker.training", "tuneloft.worker.preparing"])
+# How closely two computations of one loss agree, in 32 bits or in 16.
+CLOSE = 2e-2 if ON_GPU else 1e-4
+
+
+def in_process(function, *arguments):
+    with ProcessPoolExecutor(1, mp_context=PROCESSES) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+class Job:
+    """A run's folder, on 48 conversations of varied length."""
+
+    def __init__(self, folder, model, family=None, start=None, **settings):
+        self.folder = JobFolder(folder / "job")
+        self.folder.path.mkdir(parents=True)
+        rows = [
+            {
+                "prompt": f"Count from {n} to {n + n % 7}.",
+                "completion": f"<n> {list(range(n, n + n % 7 + 1))}",
+            }
+            for n in range(48)
+        ]
+        (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        import_file(folder / "rows.jsonl", folder / "table")
+        defaults = {"max_steps": 4, "batch_size": 4, "learning_rate": 0.01, "holdout": 0.1, "eval_steps": 100}
+        if start:
+            shutil.copytree(start.folder.result, self.folder.start)
+            defaults["start_from"] = "earlier"
+        self.model = folder / "model" if family else model
+        self.recipe = Recipe(model=str(self.model), dataset="rows.jsonl", **{**defaults, **settings})
+        self._first = [PrepareSpec(recipe=self.recipe, table=folder / "table", for_training=True)]
+        self._make = (self.model, model, family) if family else None
+
+    def train(self, sabotage=None):
+        specs, self._first = [*self._first, TrainSpec(recipe=self.recipe)], []
+        make, self._make = self._make, None
+        in_process(_run, self.folder, specs, make, sabotage)
+        return self
+
+    def events(self, kind):
+        return [event.data for event in self.folder.read_events() if event.kind == kind]
+
+    @property
+    def ending(self):
+        last = list(self.folder.read_events())[-1]
+        return last.data["message"] if last.kind == "failed" else last.kind
+
+    @property
+    def prepared(self):
+        return Prepared.model_validate_json(self.folder.prepared.read_bytes())
+
+    @property
+    def engine(self):
+        return self.events("engine")[-1]
+
+    @property
+    def notes(self):
+        return " ".join(note["text"] for note in self.events("note"))
+
+    def curve(self, name="loss"):
+        assert self.ending == "finished"
+        return list({metric["step"]: metric[name] for metric in self.events("metric")}.values())
+
+    def export(self, format, out, damage=None):
+        """The names of the checks that fail."""
+        assert self.ending == "finished"
+        out.mkdir()
+        base = None if self.prepared.plan.execution.method == "full" else self.prepared.model.path
+        checks = in_process(_export, self.folder.result, base, format, out, damage)
+        print(*checks, sep="\n")
+        return [check.name for check in checks if not check.passed]
+
+
+def _run(folder, specs, make, sabotage):
+    os.environ["TUNELOFT_HOME"] = str(folder.path.parent / "home")
+    from tuneloft.worker import __main__ as worker
+
+    if make:
+        # Unsloth changes how models are built, and it has to be imported first.
+        import tiny_models
+
+        in_process(tiny_models.make_model, *make) if ON_GPU else tiny_models.make_model(*make)
+    worker.configure_libraries()
+    import tuneloft.worker.training  # noqa: F401
+
+    worker.WITHOUT_TORCH = ()
+    if sabotage:
+        sabotage()
+    for spec in specs:
+        folder.write_spec(spec)
+        if worker.main(folder):
+            return
+
+
+def _export(source, base, format, out, damage):
+    from tuneloft.worker import exporting, verifying
+
+    exporting.write_export(source, base, format, out, lambda *_: None)
+    if damage:
+        damage(out, base)
+    return verifying.verify(source, base, out)
+
+
+def _in_step(number, action):
+    """Act once, after the engine has done that step's work."""
+    from tuneloft.worker.stock import StockEngine
+    from tuneloft.worker.tuned.engine import TunedEngine
+
+    pending = [action]
+    for engine in (TunedEngine, StockEngine):
+
+        def accumulate(self, rows, step, original=engine.accumulate):
+            loss = original(self, rows, step)
+            return pending.pop()(loss) if step + 1 == number and pending else loss
+
+        engine.accumulate = accumulate
+
+
+def _stop(loss):
+    os.kill(os.getpid(), signal.SIGTERM)
+    return loss
+
+
+def _run_out_of_memory(loss):
+    import torch
+
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def _diverge(loss):
+    return loss * float("nan")
+
+
+stop_at_step_2 = partial(_in_step, 2, _stop)
+run_out_of_memory_at_step_2 = partial(_in_step, 2, _run_out_of_memory)
+diverge_at_step_3 = partial(_in_step, 3, _diverge)
+
+
+def run_out_of_memory_in_evaluation():
+    from tuneloft.worker.tuned.engine import TunedEngine
+
+    original = TunedEngine.summed_loss
+
+    def fail_once(self, rows):
+        TunedEngine.summed_loss = original
+        _run_out_of_memory(None)
+
+    TunedEngine.summed_loss = fail_once
+
+
+def let_rows_leak():
+    from dataclasses import replace
+
+    from tuneloft.worker.tuned import engine
+
+    pack = engine.pack
+
+    def pack_two_rows_as_one(*arguments):
+        batch = pack(*arguments)
+        return replace(batch, bounds=[0, *batch.bounds[2:]])
+
+    engine.pack = pack_two_rows_as_one
+
+
+def spoil_a_gradient():
+    """The loss stays right, so only comparing gradients can catch this."""
+    from tuneloft.worker.tuned.projections import Projections
+
+    backward = Projections.backward
+    Projections.backward = lambda *arguments: backward(*arguments) * 0.5
+
+
+def leave_unmerged(out, base):
+    shutil.copyfile(base / "model.safetensors", out / "model.safetensors")
+
+
+def lose_the_template(out, base):
+    (out / "chat_template.jinja").unlink()
+
+
+def lose_the_stop_token(out, base):
+    (out / "generation_config.json").write_text('{"eos_token_id": 0}')
+
+
+def cut_the_weights_short(out, base):
+    os.truncate(out / "model.safetensors", 1000)
+
+
+def drop_added_tokens(out, base):
+    for path in Path(base).glob("tokenizer*"):
+        shutil.copyfile(path, out / path.name)
