@@ -120,6 +120,9 @@ def upgrade():
 
     op.create_table(
         "metric",
+        # The key comes first: otherwise the integrity check of SQLite 3.40 reports NULLs that are not there.
+        sa.Column("run_id", sa.String(), nullable=False),
+        sa.Column("event_id", sa.Integer(), nullable=False),
         sa.Column("step", sa.Integer(), nullable=False),
         sa.Column("loss", sa.Float(), nullable=True),
         sa.Column("learning_rate", sa.Float(), nullable=True),
@@ -130,8 +133,6 @@ def upgrade():
         sa.Column("seconds", sa.Float(), nullable=True),
         sa.Column("seconds_left", sa.Float(), nullable=True),
         sa.Column("total_steps", sa.Integer(), nullable=True),
-        sa.Column("run_id", sa.String(), nullable=False),
-        sa.Column("event_id", sa.Integer(), nullable=False),
         sa.ForeignKeyConstraint(["run_id"], ["run.id"], ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("run_id", "event_id"),
         sqlite_with_rowid=False,

@@ -1,5 +1,7 @@
 """The JSON API. Each route parses, calls an operation in `jobs`, and shows the result."""
 
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -208,7 +210,14 @@ def download_export(store: TheStore, id: str) -> Response:
         # Or nginx would spool the whole of it to its own disk.
         "X-Accel-Buffering": "no",
     }
-    return StreamingResponse(archive, media_type="application/zip", headers=headers)
+    return StreamingResponse(_in_blocks(archive), media_type="application/zip", headers=headers)
+
+
+def _in_blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Each item costs a hop between threads, and the zip's pieces are only 64 KiB."""
+    remaining = iter(pieces)
+    while block := list(islice(remaining, 32)):
+        yield b"".join(block)
 
 
 @router.post("/exports/{id}/stop")

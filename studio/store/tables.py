@@ -1,6 +1,7 @@
 """The record: datasets, runs, their metrics and adapters, and exports.
 
-A change here needs a migration. See `migrations/__init__.py`.
+A change here needs a migration (see `migrations/__init__.py`). So does a new required field in a model
+that a column holds as JSON.
 """
 
 import secrets

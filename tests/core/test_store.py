@@ -32,6 +32,13 @@ def test_the_migrations_give_the_tables(store):
         assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
 
 
+def test_the_database_is_sound_after_a_run(queue):
+    queue.finished()
+
+    with sqlite3.connect(queue.store.home.database) as connection:
+        assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
 def test_a_database_from_a_newer_version_is_left_alone(store):
     with sqlite3.connect(store.home.database) as connection:
         connection.execute("UPDATE alembic_version SET version_num = '9999'")
