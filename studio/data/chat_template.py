@@ -37,8 +37,10 @@ class ChatTemplate:
         """`allowed` are special tokens that rows may spell out."""
         self._tokenizer = tokenizer
         added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
-        self._markers = [text for text in added if text.strip()]
         exchange = self.render([_QUESTION, _ANSWER])
+        # The added tokens that this template can print. A tokenizer may have thousands more in reserve.
+        source = f"{tokenizer.chat_template}{exchange}{tokenizer.eos_token}"
+        self._markers = [text for text in added if text.strip() and text in source]
         if _MARK not in exchange:
             raise BadRow("The template leaves the answer out.")
         self._tail = exchange.rpartition(_MARK)[2]
@@ -54,8 +56,7 @@ class ChatTemplate:
         self._keeps_reasoning = thinking is not False
         self._hides_system = self._hides({"role": "system", "content": _MARK})
 
-        source = tokenizer.chat_template + exchange
-        control = {text for text in self._markers if added[text].special and text in source}
+        control = {text for text in self._markers if added[text].special}
         control |= {tokenizer.bos_token, tokenizer.eos_token} - {None}
         self._control = _any_of(control - {*allowed, "<think>", "</think>"})
 
@@ -91,11 +92,14 @@ class ChatTemplate:
 
     def _find_stop(self) -> str | None:
         """The token that follows an answer. Phi-3 prints its EOS later still, where the model never does."""
-        pattern = _any_of(text for text in self._markers if text in self._tail)
+        pattern = _any_of(self._markers_in(self._tail))
         run = re.search(f"(?:{pattern.pattern})+", self._tail)
         tokens: list[str] = pattern.findall(run[0]) if run else []
         eos: str = self._tokenizer.eos_token
         return eos if eos in tokens else next(iter(tokens), None)
+
+    def _markers_in(self, text: str) -> list[str]:
+        return [marker for marker in self._markers if marker in text]
 
     def _hides(self, system: Message) -> bool:
         try:
@@ -144,7 +148,10 @@ class ChatTemplate:
         if not all(_MARK in text for text in renderings):
             raise BadRow(f"The chat template leaves a {history[-1]['role']} turn out.")
         asked, answered, other = (text.partition(_MARK)[2] for text in renderings)
-        start = len(commonprefix([asked, answered, other]))
+        start = len(commonprefix([asked, answered, other]))  # noqa: RUF071 (these are not paths)
+        # Two different special tokens may begin alike.
+        spans = (token.span() for token in _any_of(self._markers_in(answered)).finditer(answered))
+        start = next((begin for begin, end in spans if begin < start < end), start)
         if asked[start:].strip() == "<think>" and "</think>" not in answered[start:]:
             # DeepSeek-R1 opens a thought, but never prints one.
             return f"{message.get('thinking', '')}\n</think>\n\n{answered[start:]}"

@@ -1,6 +1,8 @@
 """A file or a Hub dataset becomes a table folder, whole or not at all."""
 
+import glob
 import gzip
+import itertools
 import re
 import shutil
 import tempfile
@@ -14,16 +16,18 @@ from uuid import uuid4
 from ..errors import InputError
 from ..job_folder import Progress
 from . import limits
-from .readers import delimited, hub, json_rows, parquet, prose, workbook
+from .readers import delimited, json_rows, parquet, prose, workbook
 from .readers.decoding import open_text
+from .readers.hub import HubSplit
 from .table import Row, Skip, Table, write_table
 
 # What a file picker should offer. The content decides how a file is read wherever it can.
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".txt", ".md", ".gz")
 _FORMATS = "JSON, JSONL, CSV, TSV, XLSX, Parquet, plain text or Markdown"
 _NOT_DATA = {
-    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`, or download it",
     b"\xd0\xcf\x11\xe0": "is an old or password-protected Office file. Save it as plain XLSX or as CSV",
+    b"\x80\x04\x95": "is a Python pickle, which is never opened. Save it as JSONL",
     b"%PDF-": "is a PDF. Save its text as a .txt or .md file",
     b"\x28\xb5\x2f\xfd": "is compressed with Zstandard. Decompress it first",
     b"\xfd7zXZ": "is compressed with xz. Decompress it first",
@@ -38,14 +42,8 @@ def no_progress(stage: str, done: int, total: int) -> None:
 def import_file(file: Path, table: Path, progress: Progress = no_progress) -> Table:
     if not file.is_file():
         raise InputError(f"{file} is {'not a file' if file.exists() else 'not there'}. Check the path.")
-    limits.check_file_size(file.stat().st_size)
-    with new_folder(table) as folder, _open_unpacked(file, folder, progress) as stream:
-        size = stream.seek(0, 2)
-        stream.seek(0)
-        notes: list[str] = []
-        name = Path(re.sub(r"\.gz(ip)?$", "", file.name, flags=re.IGNORECASE))
-        format, rows = _read(stream, name, notes)
-        rows = _reporting(rows, lambda _: progress("Reading rows", stream.tell(), size))
+    notes: list[str] = []
+    with new_folder(table) as folder, _open_rows(file, folder, notes, progress) as (format, rows):
         return write_table(folder, rows, format, notes)
 
 
@@ -53,11 +51,44 @@ def import_hub(
     hub_id: str, config: str | None, split: str | None, table: Path, progress: Progress = no_progress
 ) -> Table:
     progress(f"Looking up {hub_id}", 0, 0)
-    notes: list[str] = []
+    source = HubSplit(hub_id, config, split)
+    notes = [source.description]
     with new_folder(table) as folder:
-        rows, total = hub.read(hub_id, config, split, notes)
-        rows = _reporting(rows, lambda count: progress("Downloading rows", count, total))
+        if source.is_text:
+            rows = _hub_files(source, folder, notes, progress)
+        else:
+            rows = _reporting(
+                source.rows(notes), lambda done: progress("Downloading", done, source.row_count)
+            )
         return write_table(folder, rows, "Hub", notes)
+
+
+def _hub_files(source: HubSplit, folder: Path, notes: list[str], progress: Progress) -> Iterator[Row | Skip]:
+    numbers = itertools.count(1)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        for file in source.download(Path(scratch), progress):
+            with _open_rows(file, folder, notes, progress) as (_, rows):
+                for item, number in zip(rows, numbers, strict=False):
+                    yield Row(number, item.cells) if isinstance(item, Row) else Skip(number, item.reason)
+
+
+@contextmanager
+def _open_rows(
+    file: Path, scratch: Path, notes: list[str], progress: Progress
+) -> Iterator[tuple[str, Iterator[Row | Skip]]]:
+    """The file's format, and its rows."""
+    limits.check_file_size(file.stat().st_size)
+    with _open_unpacked(file, scratch, progress) as stream:
+        size = stream.seek(0, 2)
+        stream.seek(0)
+        format, rows = _read(stream, Path(re.sub(r"(?i)\.gz(ip)?$", "", file.name)), notes)
+        yield format, _reporting(rows, lambda _: progress("Reading rows", stream.tell(), size))
+
+
+def remove_partial(path: Path) -> None:
+    """Remove what killed jobs left while making `path`. Only for a folder that one job makes at a time."""
+    for scratch in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager

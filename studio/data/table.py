@@ -151,7 +151,7 @@ def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: 
         checksum=checksum.hexdigest(),
         size_bytes=sum(file.stat().st_size for file in folder.iterdir()),
         format=format,
-        notes=notes,
+        notes=list(dict.fromkeys(notes)),
     )
     (folder / "table.json").write_text(table.model_dump_json(indent=2), encoding="utf-8")
     return table

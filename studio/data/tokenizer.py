@@ -150,7 +150,7 @@ def _set_stop_token(setup: Tokenization, folder: Path) -> None:
     known = _configured_stops(folder) | {tokenizer.eos_token_id, tokenizer.bos_token_id}
     if tokenizer.convert_tokens_to_ids(template.stop) not in known:
         # Qwen's base models ship the chat template, but have never seen its tokens.
-        unlearnt = set(tokenizer.convert_tokens_to_ids(template.used_tokens + [template.stop])) - known
+        unlearnt = set(tokenizer.convert_tokens_to_ids([*template.used_tokens, template.stop])) - known
         setup.new_token_ids = sorted(unlearnt.union(setup.new_token_ids))
         setup.notes.append(
             f"This model is not set up to stop at {template.stop}, as happens with base models, so the "
@@ -166,7 +166,7 @@ def _set_stop_token(setup: Tokenization, folder: Path) -> None:
 def _configured_stops(folder: Path) -> set[int]:
     config = _read_json(folder / "config.json")
     sections = (_read_json(folder / "generation_config.json"), config, config.get("text_config") or {})
-    values = (section.get("eos_token_id") for section in sections)
+    values = (section["eos_token_id"] for section in sections if "eos_token_id" in section)
     return {stop for value in values for stop in (value if isinstance(value, list) else [value])}
 
 

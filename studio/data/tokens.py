@@ -63,12 +63,17 @@ class ChatEncoder:
         self._tokenizer = tokenizer
         self._template = template
         self._everything = everything
+        self._anchors = {text: tokenizer.convert_tokens_to_ids(text) for text in template.used_tokens}
+        self._anchors[template.stop] = tokenizer.convert_tokens_to_ids(template.stop)
+        # With these flags, whether a special token is matched depends on the text around it.
+        flags = [tokenizer.added_tokens_decoder[token] for token in self._anchors.values()]
+        self._may_miss_anchors = any(token.normalized or token.single_word for token in flags)
         # No turn this far into a conversation can be within the maximum length.
         self._horizon = 16 * max(max_length, 8192)
 
     def encode(self, examples: list[Example]) -> Iterator[Encoded | BadRow]:
         rendered = [self._render(example) for example in examples]
-        texts = [text for turns in rendered if isinstance(turns, list) for text in _texts_to_encode(turns)]
+        texts = [text for turns in rendered if isinstance(turns, list) for text in self._texts(turns)]
         ids = iter(_encode(self._tokenizer, texts))
         for example, turns in zip(examples, rendered, strict=True):
             yield self._assemble(example, turns, ids) if isinstance(turns, list) else turns
@@ -84,14 +89,32 @@ class ChatEncoder:
             return refusal
         return turns
 
+    def _texts(self, turns: list[Turn]) -> Iterator[str]:
+        """What to encode for each turn: all of it, and the end of its prompt alone."""
+        for prompt, turn in zip(_new_prompts(turns), turns, strict=True):
+            yield prompt + turn.reply
+            yield prompt[max(0, *map(prompt.rfind, self._anchors)) :]
+
+    def _prompt_ids(self, prompt: str, whole: list[int], ending: list[int]) -> list[int]:
+        """The prompt's own tokens. Up to its last special token, they are those of the whole turn."""
+        anchor = max(self._anchors, key=prompt.rfind)
+        if not (count := prompt.count(anchor)):
+            return ending
+        places = [place for place, token in enumerate(whole) if token == ending[0]]
+        if ending[0] == self._anchors[anchor] and len(places) >= count and not self._may_miss_anchors:
+            return whole[: places[count - 1]] + ending
+        return _encode(self._tokenizer, [prompt])[0]
+
     def _assemble(self, example: Example, turns: list[Turn], encodings: Iterator[list[int]]) -> Encoded:
         messages = example.data["messages"]
         ends = [position + 1 for position, message in enumerate(messages) if position and is_answer(message)]
         encoded = Encoded([], dropped_reasoning=any(turn.dropped_reasoning for turn in turns))
+        prompts = list(_new_prompts(turns))
         history: list[int] = []
         mask = b""
         for index, turn in enumerate(turns):
-            prompt, whole = next(encodings), next(encodings)
+            whole = next(encodings)
+            prompt = self._prompt_ids(prompts[index], whole, next(encodings))
             if index and _carries_on(turns[index - 1], turn):
                 prompt, whole = prompt[1:], whole[1:]
             else:
@@ -119,15 +142,14 @@ def _carries_on(before: Turn, turn: Turn) -> bool:
     return turn.prompt.startswith(before.prompt + before.reply)
 
 
-def _texts_to_encode(turns: list[Turn]) -> Iterator[str]:
-    """Each turn's prompt, without and with its reply."""
+def _new_prompts(turns: list[Turn]) -> Iterator[str]:
+    """Each turn's prompt, less what the turn before it has covered."""
     for index, turn in enumerate(turns):
         prompt = turn.prompt
         if index and _carries_on(before := turns[index - 1], turn):
             # No token spans a stop token, so the text from the last one on is enough.
             prompt = prompt[len(before.prompt) + len(before.reply) - len(before.stop) :]
         yield prompt
-        yield prompt + turn.reply
 
 
 def _train_everything(sequences: list[Sequence]) -> None:

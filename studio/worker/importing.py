@@ -2,8 +2,8 @@
 
 import os
 
-from ..data.importing import import_file, import_hub
-from ..data.table import Table
+from ..data.importing import import_file, import_hub, remove_partial
+from ..data.table import Table, TableFolder
 from ..errors import InputError
 from ..job_folder import ImportSpec, JobFolder
 from ..settings import Home
@@ -11,6 +11,10 @@ from .reporting import progress_reporter
 
 
 def run(spec: ImportSpec, folder: JobFolder) -> Table:
+    if (spec.table / "table.json").exists():
+        # An earlier launch was killed between finishing and saying so.
+        return TableFolder(spec.table).table
+    remove_partial(spec.table)
     progress = progress_reporter(folder)
     if spec.file is not None:
         return import_file(spec.file, spec.table, progress)

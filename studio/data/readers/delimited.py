@@ -1,7 +1,6 @@
 """CSV and TSV with any usual separator. Every cell is text."""
 
 import csv
-import io
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -30,63 +29,76 @@ class _Dialect:
 
 def has_known_header(text: TextIO) -> bool:
     """Spreadsheets save tab-separated text as .txt."""
-    start = _start_of(text)
-    return any(grid.known_header(_sample(start, _Dialect(mark))) is not None for mark in "\t,;")
+    for separator in "\t,;":
+        sample = _sample(text, _Dialect(separator))
+        if (position := grid.known_header(sample)) is not None and _regularity(sample[position:]) > 0.5:
+            return True
+    return False
 
 
 def read(text: TextIO, usual_separator: str, notes: list[str]) -> Iterator[Row | Skip]:
-    start = _start_of(text)
-    separators = dict.fromkeys(usual_separator + _SEPARATORS)
-    dialect = max((_dialect(start, mark) for mark in separators), key=lambda choice: _fit(start, choice))
-    if sample := _sample(start, dialect):
+    dialects = [_dialect(text, separator) for separator in dict.fromkeys(usual_separator + _SEPARATORS)]
+    dialect = max(dialects, key=lambda dialect: _fit(_sample(text, dialect)))
+    if sample := _sample(text, dialect):
         yield from grid.name_rows(sample[grid.find_header(sample)], _records(text, dialect), notes)
 
 
-def _start_of(text: TextIO) -> str:
-    start = text.read(_SAMPLE_CHARACTERS)
+def _sample(text: TextIO, dialect: _Dialect) -> list[grid.Line]:
+    """The first filled rows. The text is rewound afterwards."""
+    sample: list[grid.Line] = []
+    size = 0
+    for record in islice(_records(text, dialect), 50 * grid.SAMPLE_ROWS):
+        if not isinstance(record, Skip) and grid.filled(record[1]):
+            sample.append(record)
+            size += sum(map(len, record[1]))
+            if len(sample) == grid.SAMPLE_ROWS or size > _SAMPLE_CHARACTERS:
+                break
     text.seek(0)
-    return start
+    return sample
 
 
-def _sample(start: str, dialect: _Dialect) -> list[grid.Line]:
-    records = _records(io.StringIO(start), dialect)
-    found = (record for record in records if not isinstance(record, Skip) and grid.filled(record[1]))
-    return list(islice(found, grid.SAMPLE_ROWS))
-
-
-def _dialect(start: str, separator: str) -> _Dialect:
+def _dialect(text: TextIO, separator: str) -> _Dialect:
     dialect = _Dialect(separator)
-    if not (sample := _sample(start, dialect)):
+    if not (sample := _sample(text, dialect)):
         return dialect
     header = sample[grid.find_header(sample)][1]
     if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
         return replace(dialect, spaced=True)
-    if separator == "\t":
-        # A writer that quotes leaves no mark loose in a cell, and only it can put a line break in one.
-        cells = re.split(r"[\t\n]", start)[:-1]
-        has_loose_mark = any('"' in cell and not re.fullmatch(r'"([^"]|"")*"', cell) for cell in cells)
-        spans_cells = any("\n" in cell or "\t" in cell for _, row in sample for cell in row)
+    if separator == "\t" and _has_loose_mark(text):
         bare = replace(dialect, quoted=False)
-        if has_loose_mark and '"' not in start.partition("\n")[0]:
-            return bare if not spans_cells or _is_rectangle(_sample(start, bare)) else dialect
+        rows = _sample(text, bare)
+        rows = rows[grid.find_header(rows) :]
+        if rows[0][1] == header and len(header) > 1 and _regularity(rows) == 1:
+            return bare
     return dialect
 
 
-def _is_rectangle(sample: list[grid.Line]) -> bool:
-    return len({len(cells) for _, cells in sample[grid.find_header(sample) :]}) == 1
+def _has_loose_mark(text: TextIO) -> bool:
+    """A program that quotes its cells leaves no quotation mark outside them."""
+    start = text.read(_SAMPLE_CHARACTERS)
+    text.seek(0)
+    outside = re.sub(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])', "", start)
+    # The last line may have been cut.
+    return '"' in (outside if len(start) < _SAMPLE_CHARACTERS else outside.rpartition("\n")[0])
 
 
-def _fit(start: str, dialect: _Dialect) -> tuple[bool, bool, float]:
+def _regularity(rows: list[grid.Line]) -> float:
+    """The share of rows that are as wide as the first."""
+    return sum(len(cells) == len(rows[0][1]) for _, cells in rows) / len(rows)
+
+
+def _fit(sample: list[grid.Line]) -> tuple[bool, bool, float]:
     """How well a separator explains the file: known names, then rows as wide as the header."""
-    if not (sample := _sample(start, dialect)):
+    if not sample:
         return False, False, 0
     position = grid.find_header(sample)
     header = sample[position][1]
-    regular = sum(len(cells) == len(header) for _, cells in sample[position:]) / len(sample)
-    is_known = recognise(header) is not None and position == grid.known_header(sample)
+    regular = _regularity(sample[position:])
     # A single column of sentences has commas in it, though not in its header.
     is_lone_known = position == 0 and recognise(header) is not None and regular == 1
-    return is_known or is_lone_known, len(header) > 1 and regular > 0.5, regular
+    is_table = len(header) > 1 and regular > 0.5
+    # Any separator can explain a few rows, if all those above them are taken for a title.
+    return position == grid.known_header(sample) or is_lone_known, is_table, regular - position / len(sample)
 
 
 def _records(text: TextIO, dialect: _Dialect) -> Iterator[grid.Line | Skip]:

@@ -25,6 +25,9 @@ def known_header(sample: Sequence[Line]) -> int | None:
         # One word, such as "Chat", may as well be a title or a cell.
         if layout and len(layout.parts) > 1 and all(len(name) < 20 for name in layout.parts.values()):
             return position
+        if _is_names(cells) and all(filled(cells) >= filled(other) for _, other in sample):
+            # The header has other names, and what follows it is data.
+            return None
     return None
 
 
@@ -36,19 +39,25 @@ def find_header(sample: Sequence[Line]) -> int:
         return 0
     widths = Counter(filled(cells) for _, cells in sample)
     usual = max(widths, key=lambda width: (widths[width], width))
-    for position, (_, cells) in enumerate(sample[:_MAX_TITLE_ROWS]):
-        below = sample[position + 1][1] if position + 1 < len(sample) else []
-        # A data frame's index column has no name.
-        width = filled(cells) + (not cells[0].strip() and bool(below and below[0].strip()))
-        is_title = (
-            width < min(usual, 2)
-            or width <= usual / 2
-            or (_is_names(below) and filled(below) >= usual and (width < usual or not _is_names(cells)))
-            or (usual == 1 and filled(below) == 1 and recognise(below) is not None)
-        )
-        if not is_title:
-            return position
-    return 0
+    candidates = range(min(len(sample) - 1, _MAX_TITLE_ROWS))
+    return next((position for position in candidates if not _is_title(sample[position:], usual)), 0)
+
+
+def _is_title(rows: Sequence[Line], usual: int) -> bool:
+    """Whether the first of these rows stands above a table whose rows fill `usual` cells."""
+    (number, cells), (_, below) = rows[:2]
+    # A data frame's index column has no name.
+    width = filled(cells) + (not cells[0].strip() and bool(below[0].strip()))
+    if usual == 1:
+        return width == filled(below) == 1 and recognise(below) is not None
+    if width <= usual / 2:
+        return True
+    for position, (later_number, later) in enumerate(rows[1:4], 1):
+        if filled(later) >= usual:
+            is_set_apart = later_number > number + position and len(" ".join(cells).split()) > 2 * width
+            is_label = cells[0].rstrip().endswith(":") and not cells[-1].rstrip().endswith(":")
+            return _is_names(later) and (width < usual or is_label or is_set_apart)
+    return False
 
 
 def _is_names(cells: Sequence[str]) -> bool:
@@ -69,6 +78,9 @@ def name_rows(header: Line, body: Iterable[Line | Skip], notes: list[str]) -> It
             continue
         number, cells = line
         if number <= header_number or not filled(cells):
+            continue
+        if len(cells) == 1 < len(names) and cells[0] == "```":
+            # The end of a code fence, around a table copied from a chat.
             continue
         if filled(cells[len(names) :]):
             yield Skip(

@@ -15,6 +15,8 @@ from ..table import Row, Skip, cell_text
 _BLOCK = 2**16
 # Commas between rows are forgiven wherever they stand, as is the byte order mark of a joined file.
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
+# How a comment starts, or the code fence around something copied from a chat.
+_REMARKS = ("/", "#", "`")
 
 
 class _Decimal(float):
@@ -51,8 +53,11 @@ class _Scanner:
             if "\n" in gap[0]:
                 self.indent = gap[0].rpartition("\n")[2]
             self._advance(gap.end())
-            if self._position < len(self._window) or not self._widen():
-                return self._window[self._position : self._position + 1]
+            character = self._window[self._position : self._position + 1]
+            if character in _REMARKS and self.indent is not None:
+                self.skip_to("")
+            elif character or not self._widen():
+                return character
 
     def step(self) -> None:
         self._advance(self._position + 1)

@@ -1,0 +1,116 @@
+"""Short ways to write rows, read them back and prepare them."""
+
+import io
+import json
+import tempfile
+from functools import cached_property
+from pathlib import Path
+
+from tuneloft.data.audit import finding_rows, load_audit
+from tuneloft.data.examples import write_document
+from tuneloft.data.importing import import_file
+from tuneloft.data.mapping import Mapping
+from tuneloft.data.prepare import prepare_data
+from tuneloft.data.table import TableFolder
+from tuneloft.data.token_file import TokenFile
+from tuneloft.recipe import Recipe
+
+CASES = Path(__file__).with_name("cases")
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+def exchange(prompt, answer):
+    return {"messages": [user(prompt), assistant(answer)]}
+
+
+def call(name, **arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def save(folder, name, content):
+    """Bytes as they are, text as UTF-8, and a list of rows as JSONL."""
+    if isinstance(content, list):
+        content = "".join(json.dumps(row) + "\n" for row in content)
+    path = Path(tempfile.mkdtemp(dir=folder), name)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def show(file, **mapping):
+    out = io.StringIO()
+    write_document(file, Mapping(**mapping), out)
+    return json.loads(out.getvalue())
+
+
+def table_of(folder, content, name="rows.jsonl"):
+    file = save(folder, name, content)
+    import_file(file, file.parent / "table")
+    return TableFolder(file.parent / "table")
+
+
+class Prepared:
+    """Rows prepared for a tokenizer, with nothing held out unless a test asks."""
+
+    def __init__(self, scratch, model, rows, evaluation=None, context_length=None, **settings):
+        recipe = Recipe(model="the-model", dataset="rows", **{"holdout": 0, **settings})
+        table = table_of(scratch, rows).path
+        eval_table = table_of(scratch, evaluation).path if evaluation else None
+        self.folder = prepare_data(recipe, table, eval_table, model, context_length, scratch / "cache")
+        self.audit = load_audit(self.folder)
+        self.train = TokenFile(self.folder / "train")
+        self.held_out = TokenFile(self.folder / "held_out")
+
+    @cached_property
+    def tokenizer(self):
+        return load_tokenizer(self.folder / "tokenizer")
+
+    def texts(self):
+        return [self.tokenizer.decode(ids) for ids, _ in self.train]
+
+    def trained_texts(self):
+        return [self.tokenizer.decode(ids[mask]) for ids, mask in self.train]
+
+    def found(self):
+        """The row numbers of each finding."""
+        keys = (finding.key for finding in self.audit.findings)
+        return {key: [item.row for item in finding_rows(self.folder, key)] for key in keys}
+
+    def held_out_examples(self):
+        return [json.loads(line) for line in (self.folder / "held_out.jsonl").read_text().splitlines()]
+
+
+def load_tokenizer(folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def save_tokenizer(folder, source, template, tokens=(), stops=None, bos=None, adds_bos=False):
+    """A model folder with the source's vocabulary, and another template and special tokens."""
+    from tokenizers import Tokenizer, processors
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer.from_file(str(source / "tokenizer.json"))
+    backend.add_special_tokens([*tokens, *([bos] if bos else [])])
+    if adds_bos:
+        special = [(bos, backend.token_to_id(bos))]
+        backend.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=special)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|endoftext|>", bos_token=bos, chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
+    if stops:
+        ids = tokenizer.convert_tokens_to_ids(stops)
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
+    return folder
