@@ -1,6 +1,7 @@
 """The `tuneloft` command. Each subcommand imports what it needs when it runs, so that all start quickly."""
 
 import errno
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -178,6 +179,8 @@ def token() -> None:
 
 
 def main() -> None:
+    # Imports make objects that all stay. Searching them for garbage every 700 slows each start.
+    gc.set_threshold(50_000)
     try:
         app(prog_name="tuneloft")
     except TuneloftError as error:
