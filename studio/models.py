@@ -84,10 +84,10 @@ def download_weights(found: Found, progress: Progress) -> None:
 
 
 def _find_on_hub(name: str, revision: str | None) -> Found:
-    info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=HUB_SECONDS)
-    weights = {
-        file.rfilename: file.size or 0 for file in info.siblings or [] if fnmatch(file.rfilename, WEIGHTS)
-    }
+    info = HfApi().model_info(name, revision=revision, timeout=HUB_SECONDS)
+    # Mirrors of the Hub may leave sizes out of a model's info, but give them in its listing.
+    listing = HfApi().list_repo_tree(name, revision=info.sha)
+    weights = {file.path: getattr(file, "size", 0) for file in listing if fnmatch(file.path, WEIGHTS)}
     if not weights:
         raise _no_weights(name)
     # Asked for by branch, the cache remembers the branch's commit, which `_find_in_cache` relies on.
