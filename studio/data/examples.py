@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -27,6 +27,8 @@ from .table import Cells, Row, Skip, TableFolder, cell_text
 
 # Rows looked at to recognise or propose a layout.
 SAMPLE_ROWS = 50
+# Called with each of a reader's notes for the user, such as which sheet it chose.
+Tell = Callable[[str], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,10 +251,12 @@ def preview(table: TableFolder, mapping: Mapping, limit: int = 5) -> Preview:
     return Preview(recognised, proposal, mapper.describe(), mapper.task, examples, skipped[:limit], problem)
 
 
-def read_file(file: Path, mapping: Mapping) -> Iterator[Example | Skip]:
+def read_file(file: Path, mapping: Mapping, tell: Tell | None = None) -> Iterator[Example | Skip]:
     """Every row of a file, in order. A file with nothing usable is refused before the first is given."""
     with tempfile.TemporaryDirectory(prefix="tuneloft-") as scratch:
-        import_file(file, Path(scratch) / "table")
+        for note in import_file(file, Path(scratch) / "table").notes:
+            if tell:
+                tell(note)
         items = iter(Mapper(TableFolder(Path(scratch) / "table"), mapping))
         leading: list[Skip] = []
         for item in items:
@@ -263,11 +267,11 @@ def read_file(file: Path, mapping: Mapping) -> Iterator[Example | Skip]:
         raise nothing_usable(Counter(skip.reason for skip in leading), FIX_THE_ROWS)
 
 
-def write_document(file: Path, mapping: Mapping, out: IO[str]) -> None:
+def write_document(file: Path, mapping: Mapping, out: IO[str], tell: Tell | None = None) -> None:
     """Stream `{"examples": [...], "skipped": [...]}`. Nothing is written if the file is refused."""
     skipped = []
     separator = '{"examples": [\n'
-    for item in read_file(file, mapping):
+    for item in read_file(file, mapping, tell):
         if isinstance(item, Skip):
             skipped.append(asdict(item))
         else:

@@ -154,7 +154,7 @@ def _read(stream: BinaryIO, name: Path, notes: list[str]) -> tuple[str, Iterator
         return "XLSX", workbook.read(stream, notes)
     if (text := open_text(stream, notes)) is None:
         raise InputError(f"{name} holds binary data, not text. Give {_FORMATS}.")
-    opening = text.read(4096).lstrip()
+    opening = text.read(2**20).lstrip()
     text.seek(0)
     if not opening and not start.strip():
         raise InputError(f"{name} is empty. Check that it was saved or downloaded in full.")

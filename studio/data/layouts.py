@@ -1,6 +1,7 @@
 """Which column holds what, in the layouts that are recognised without being told."""
 
 import re
+import string
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -29,7 +30,8 @@ class Layout:
 @lru_cache(maxsize=4096)
 def fold(column: str) -> str:
     """A column's name without its case, spacing or punctuation."""
-    return re.sub(r"[\W_]+", "_", column.casefold()).strip("_")
+    # Not \W, which would take the vowel signs out of Indic and Thai names.
+    return re.sub(rf"[\s\u200b\ufeff{re.escape(string.punctuation)}]+", "_", column.casefold()).strip("_")
 
 
 def recognise(columns: Iterable[str]) -> Layout | None:

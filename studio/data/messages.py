@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from . import limits
-from .table import cell_text, is_too_deep, texts_in
+from .records import to_json
+from .table import cell_text, is_too_deep
 
 Message = dict[str, Any]
 
@@ -48,7 +49,8 @@ def parse_cell(value: Any, what: str) -> Any:
                 # A NumPy array prints its items with no commas. Inside a string a line break is escaped.
                 literal = ast.literal_eval(value.strip().replace("}\n {", "}, {"))
             parsed = json.loads(json.dumps(literal))
-        "".join(texts_in(parsed)).encode()
+        # An escape may spell half a character, which no tokenizer takes.
+        to_json(parsed).encode()
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise BadRow(f"The {what} cannot be read as JSON.") from None
     if is_too_deep([parsed]):
@@ -156,13 +158,15 @@ def _read_turn(turn: dict[str, Any]) -> Message:
         raise BadRow(f'The role "{name[:40]}" is unknown. Use system, user, assistant or tool.')
     role, content = _ROLES[name], _first(turn, _CONTENT_KEYS)
     if role == "call":
-        return {"role": "assistant", "content": "", "tool_calls": _read_calls(content)}
+        if not (calls := _read_calls(content)):
+            raise BadRow("A tool call names no function.")
+        return {"role": "assistant", "content": "", "tool_calls": calls}
     message: Message = {"role": role, "content": _read_content(content, role)}
     if role == "tool":
         message |= {key: cell_text(turn[key]) for key in ("name", "tool_call_id") if turn.get(key)}
     if role == "assistant":
-        calls = turn.get("tool_calls") or turn.get("function_call")
-        if not is_blank(calls) and (calls := _read_calls(calls)):
+        given = turn.get("tool_calls") or turn.get("function_call")
+        if not is_blank(given) and (calls := _read_calls(given)):
             message["tool_calls"] = calls
         if not is_blank(reasoning := _first(turn, _REASONING_KEYS)):
             message["reasoning_content"] = cell_text(reasoning)

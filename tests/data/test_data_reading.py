@@ -13,7 +13,9 @@ import pytest
 from data_helpers import CASES, assistant, call, exchange, save, show, table_of, user
 
 from tuneloft.data import limits
+from tuneloft.data.examples import read_file
 from tuneloft.data.importing import import_file
+from tuneloft.data.mapping import Mapping
 from tuneloft.data.table import Row
 from tuneloft.errors import InputError, NotFoundError
 
@@ -220,6 +222,25 @@ def test_a_bad_row_costs_only_itself(name, content, row, reason, tmp_path):
     assert reason in skip["reason"]
 
 
+def test_every_line_may_have_a_stray_quotation_mark(tmp_path):
+    table = table_of(tmp_path, "q,a\nHi,Hello\n" + 'a","b\n' * 5000, "a.csv")
+    assert (table.table.rows, table.table.unreadable) == (1, 5000)
+    assert table.unreadable(4999)[0].row == 5002
+
+
+def test_the_user_is_told_what_was_chosen_for_them(tmp_path):
+    notes = []
+    list(read_file(save(tmp_path, "a.xlsx", SAME_ROWS["titled.xlsx"]), Mapping(**TEMPLATES), notes.append))
+    list(read_file(CASES / "qa_windows1252.csv", Mapping(), notes.append))
+    assert all(fact in note for fact, note in zip(('"Data" was read', "row 3", "cp1252"), notes, strict=True))
+
+
+def test_a_binary_column_is_left_out(tmp_path):
+    table = table_of(tmp_path, parquet([{"text": b"Caf\xc3\xa9", "picture": b"\xff\xd8"}]), "a.parquet")
+    assert table.page()[0].cells == {"text": "Café"}
+    assert '"picture"' in table.table.notes[0]
+
+
 def zipped(name, content):
     out = io.BytesIO()
     with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -279,6 +300,12 @@ def test_decompressed_size_limit(pack, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 2**20)
     with pytest.raises(InputError, match="decompresses to over 200 times"):
         table_of(tmp_path, pack(b"\n" * 2**22), "rows")
+
+
+def test_a_value_that_parquet_stores_once_counts_each_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 2**20)
+    with pytest.raises(InputError, match="decompresses to over 200 times"):
+        table_of(tmp_path, parquet([{"text": "x" * 10_000}] * 1000), "a.parquet")
 
 
 def test_browsing_and_searching(tmp_path):

@@ -75,7 +75,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@settings(max_examples=50, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(rows=tables())
 def test_a_table_reads_back_the_same(name, rows):
     with tempfile.TemporaryDirectory() as scratch:

@@ -13,8 +13,8 @@ def cells_of(batch: Any, notes: list[str]) -> Iterator[Cells]:
 
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if pa.types.is_struct(column.type) and "bytes" in column.type.names:
-            if (note := f'The column "{name}" holds images or sound, and was left out.') not in notes:
+        if _is_media(column):
+            if (note := f'The column "{name}" holds data that is not text, and was left out.') not in notes:
                 notes.append(note)
         elif pa.types.is_float32(column.type):
             # Widened to 64 bits, 0.1 would be spelt 0.10000000149011612.
@@ -27,6 +27,18 @@ def cells_of(batch: Any, notes: list[str]) -> Iterator[Cells]:
             name: cell_text(value) if isinstance(value, int | float) else value
             for name, value in zip(columns, plain, strict=True)
         }
+
+
+def _is_media(column: Any) -> bool:
+    import pyarrow as pa
+
+    if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+        # Some writers store text as bytes.
+        try:
+            column.cast(pa.large_string())
+        except pa.ArrowInvalid:
+            return True
+    return bool(pa.types.is_struct(column.type) and "bytes" in column.type.names)
 
 
 def _plain(value: Any) -> Any:

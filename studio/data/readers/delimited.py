@@ -127,15 +127,19 @@ def _records(text: TextIO, dialect: _Dialect) -> Iterator[grid.Line | Skip]:
     while True:
         number += 1
         size = 0
+        is_second_try = bool(again)
         taken.clear()
         try:
             yield number, next(reader)
         except StopIteration:
             return
         except csv.Error:
-            # A stray quotation mark costs its own line, not the rows that it swallowed.
-            again.extendleft(reversed(taken[1:]))
-            yield _read_loosely(number, taken[0], dialect)
+            # A stray quotation mark costs its own line, not the rows that it swallowed. They are read
+            # again, but only once: a file full of such marks must not take quadratic time.
+            spoilt = max(len(taken) - 1, 1) if is_second_try else 1
+            again.extendleft(reversed(taken[spoilt:]))
+            yield from (_read_loosely(number + i, line, dialect) for i, line in enumerate(taken[:spoilt]))
+            number += spoilt - 1
             reader = start_reader()
 
 
