@@ -89,7 +89,7 @@ export function lineChart(figure, { styles, tick, describe, lastStep }) {
         }),
         axis({ size: 50, values: (_, values) => values.map(tick) }),
       ],
-      series: [{}, ...styles.map((style) => ({ spanGaps: true, ...STYLES[style] }))],
+      series: [{}, ...styles.map((style) => ({ spanGaps: true, pxAlign: 0, ...STYLES[style] }))],
       hooks: { setCursor: [read], setData: [read, markIfEmpty], setSelect: [zoomToSelection] },
     },
     [[], ...styles.map(() => [])],

@@ -12,6 +12,11 @@ const SMALL_CHARTS = {
   tokens_per_second: { tick: compact, value: count },
 };
 
+function plotted(name, value) {
+  if (!Number.isFinite(value)) return null;
+  return name === "memory_bytes" ? value / 2 ** 30 : value;
+}
+
 export class Curves {
   // Every column starts with step 0, which has only a held-out loss.
   #columns = Object.fromEntries(COLUMNS.map((name) => [name, [name === "step" ? 0 : null]]));
@@ -38,7 +43,7 @@ export class Curves {
     }
 
     this.#slider = section.querySelector("#smoothing");
-    this.#slider.addEventListener("input", () => this.draw());
+    this.#slider.addEventListener("input", () => this.#drawLoss());
     const reset = section.querySelector("#reset-zoom");
     reset.addEventListener("click", () => zoomTo(null));
     document.addEventListener("zoom", ({ detail }) => (reset.disabled = !detail));
@@ -49,14 +54,17 @@ export class Curves {
     if (!response.ok) throw new Error("The charts could not be loaded. Reload the page.");
     const numbers = new Float32Array(await response.arrayBuffer());
     COLUMNS.forEach((name, offset) => {
-      for (let index = offset; index < numbers.length; index += COLUMNS.length) this.#push(name, numbers[index]);
+      const column = this.#columns[name];
+      for (let index = offset; index < numbers.length; index += COLUMNS.length) {
+        column.push(plotted(name, numbers[index]));
+      }
     });
   }
 
   addMetric(metric) {
     // The stream may repeat steps that `load` already brought.
     this.#dropAfter(metric.step - 1);
-    for (const name of COLUMNS) this.#push(name, metric[name] ?? NaN);
+    for (const name of COLUMNS) this.#columns[name].push(plotted(name, metric[name]));
   }
 
   addEvaluation({ step, loss }) {
@@ -69,16 +77,16 @@ export class Curves {
   }
 
   draw() {
+    this.#drawLoss();
+    for (const name in SMALL_CHARTS) this.#plots[name].setData([this.#columns.step, this.#columns[name]]);
+  }
+
+  #drawLoss() {
     const { step, loss } = this.#columns;
     // At the slider's end the average spans a tenth of the run, however long that is.
     const span = Math.max(step.length / 10, 12) ** Number(this.#slider.value);
     const heldOut = step.map((at) => this.#heldOut.get(at) ?? null);
     this.#plots.loss.setData([step, loss, smooth(loss, span), heldOut]);
-    for (const name in SMALL_CHARTS) this.#plots[name].setData([step, this.#columns[name]]);
-  }
-
-  #push(name, value) {
-    this.#columns[name].push(Number.isFinite(value) ? value / (name === "memory_bytes" ? 2 ** 30 : 1) : null);
   }
 
   #dropAfter(step) {

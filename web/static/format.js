@@ -7,5 +7,5 @@ const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignific
 export const count = (value) => whole.format(value);
 export const compact = (value) => short.format(value);
 export const scientific = (value) => (value ? Number(value.toPrecision(3)).toExponential() : "0");
-export const number = (value) => (Math.abs(value) < 1e-3 ? scientific(value) : significant.format(value));
+export const number = (value) => (Math.abs(value) < 1e-4 ? scientific(value) : significant.format(value));
 export const gibibytes = (value) => `${value.toFixed(2)} GiB`;

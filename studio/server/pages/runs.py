@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, Request
-from fastapi.responses import Response
+from fastapi.responses import Response, StreamingResponse
 from pydantic import Json
 
 from ...data.samples import SAMPLES
@@ -59,7 +59,7 @@ def _state(store: Store, id: str) -> dict[str, Any]:
 @router.get("/runs/{id}/curves")
 def read_curves(store: TheStore, id: str) -> Response:
     packed = curves.packed_curves(store, runs.get_run(store, id))
-    return Response(packed, headers=NOT_STORED, media_type="application/octet-stream")
+    return StreamingResponse(packed, headers=NOT_STORED, media_type="application/octet-stream")
 
 
 @router.post("/runs/{id}/stop")
