@@ -34,14 +34,14 @@ OURS, STUDIO, BY_HAND, PACKING, PADDED = PEERS
 
 # Shape, recipe settings, and the contenders with roughly the GiB that each takes.
 CASES: dict[str, tuple[str, dict[str, Any], dict[str, int]]] = {
-    "8b-lora": ("llama-8b", {"max_steps": 20}, {OURS: 48, STUDIO: 21, BY_HAND: 60}),
-    "8b-qlora": ("llama-8b", {"max_steps": 20, "method": "qlora"}, {OURS: 38, STUDIO: 11, BY_HAND: 50}),
+    "8b-lora": ("llama-8b", {"max_steps": 20}, {OURS: 42, STUDIO: 21, BY_HAND: 60}),
+    "8b-qlora": ("llama-8b", {"max_steps": 20, "method": "qlora"}, {OURS: 32, STUDIO: 11, BY_HAND: 50}),
     "8b-qlora-12gb": ("llama-8b", {"max_steps": 20, "method": "qlora", "memory_limit_gb": 12}, {OURS: 12}),
-    "1b-lora": ("llama-1b", {"max_steps": 40}, {OURS: 14, BY_HAND: 18}),
-    "1b-full": ("llama-1b", {"max_steps": 20, "method": "full", "learning_rate": 2e-5}, {OURS: 34}),
-    "gemma-4b-lora": ("gemma-4b", {"max_steps": 20}, {OURS: 36, BY_HAND: 60}),
+    "1b-lora": ("llama-1b", {"max_steps": 40}, {OURS: 12, BY_HAND: 18}),
+    "1b-full": ("llama-1b", {"max_steps": 20, "method": "full", "learning_rate": 2e-5}, {OURS: 30}),
+    "gemma-4b-lora": ("gemma-4b", {"max_steps": 20}, {OURS: 30, BY_HAND: 50}),
     "7b-short": ("llama-7b", {"max_steps": 16, "method": "qlora", "max_length": 128}, {OURS: 15, PADDED: 8}),
-    "8b-32k-tokens": ("llama-8b", {"max_steps": 12, "batch_size": 152}, {OURS: 60, PACKING: 66}),
+    "8b-32k-tokens": ("llama-8b", {"max_steps": 12, "batch_size": 152}, {OURS: 56, PACKING: 76}),
 }
 # A case is compared with the peers of another that has the same rows and steps.
 SHARED_PEERS = {"8b-qlora-12gb": "8b-qlora"}
@@ -114,6 +114,7 @@ def summarise(bench: Bench, contender: Contender, ceiling: float) -> dict[str, A
             shape.layer_weights * tokens + shape.head_weights * trained
         )
         summary |= {
+            "peak_gib": round(run["result"]["peak_bytes"] / GIB, 2),
             "share_of_ceiling": round(useful / seconds / ceiling, 3),
             "predicted_peak_gib": round(predicted / GIB, 2),
             "predicted_over_measured_time": round(
@@ -141,7 +142,8 @@ def race(bench: Bench, cases: list[str], ceiling: float) -> None:
     contenders, sizes = {}, {}
     for case in cases:
         shape, settings, entrants = CASES[case]
-        recipe = bench.recipe(shape, **settings)
+        # Left to itself the planner would not compile for so few steps. Compiling is not timed on any side.
+        recipe = bench.recipe(shape, compile=True, **settings)
         contenders[case] = [Contender(bench, f"{case}: {name}", recipe, PEERS[name]) for name in entrants]
         sizes |= dict(zip(contenders[case], entrants.values(), strict=True))
     summaries = {}

@@ -59,4 +59,10 @@ def make_model(folder, tokenizer_folder, family="llama", **changes):
             weight.data += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer_folder).save_pretrained(folder)
+    if family == "gemma3":  # The real checkpoint has a processor, and Unsloth loads it on a GPU.
+        from transformers import Gemma3ImageProcessor, Gemma3Processor
+
+        images = {"boi_token": "<repo_name>", "eoi_token": "<file_sep>", "image_token": "<filename>"}
+        tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=images)
+        Gemma3Processor(Gemma3ImageProcessor(), tokenizer, tokenizer.chat_template).save_pretrained(folder)
     return folder

@@ -6,8 +6,10 @@ import os
 import shutil
 import signal
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+
+from tiny_models import make_model
 
 from tuneloft.data.importing import import_file
 from tuneloft.job_folder import JobFolder, PrepareSpec, TrainSpec
@@ -22,7 +24,15 @@ PROCESSES.set_forkserver_preload(["tuneloft.worker.training", "tuneloft.worker.p
 CLOSE = 2e-2 if ON_GPU else 1e-4
 
 
-def in_process(function, *arguments):
+@cache
+def _lasting_process(name):
+    return ProcessPoolExecutor(1, mp_context=PROCESSES)
+
+
+def in_process(function, *arguments, shared=None):
+    """Where processes are slow to start, calls with the same `shared` name use one."""
+    if ON_GPU and shared:
+        return _lasting_process(shared).submit(function, *arguments).result()
     with ProcessPoolExecutor(1, mp_context=PROCESSES) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -49,12 +59,12 @@ class Job:
         self.model = folder / "model" if family else model
         self.recipe = Recipe(model=str(self.model), dataset="rows.jsonl", **{**defaults, **settings})
         self._first = [PrepareSpec(recipe=self.recipe, table=folder / "table", for_training=True)]
-        self._make = (self.model, model, family) if family else None
+        if family:
+            in_process(make_model, self.model, model, family, shared="plain")
 
     def train(self, sabotage=None):
         specs, self._first = [*self._first, TrainSpec(recipe=self.recipe)], []
-        make, self._make = self._make, None
-        in_process(_run, self.folder, specs, make, sabotage)
+        in_process(_run, self.folder, specs, sabotage, shared=None if sabotage else "unsloth")
         return self
 
     def events(self, kind):
@@ -86,20 +96,15 @@ class Job:
         assert self.ending == "finished"
         out.mkdir()
         base = None if self.prepared.plan.execution.method == "full" else self.prepared.model.path
-        checks = in_process(_export, self.folder.result, base, format, out, damage)
+        checks = in_process(_export, self.folder.result, base, format, out, damage, shared="plain")
         print(*checks, sep="\n")
         return [check.name for check in checks if not check.passed]
 
 
-def _run(folder, specs, make, sabotage):
+def _run(folder, specs, sabotage):
     os.environ["TUNELOFT_HOME"] = str(folder.path.parent / "home")
     from tuneloft.worker import __main__ as worker
 
-    if make:
-        # Unsloth changes how models are built, and it has to be imported first.
-        import tiny_models
-
-        in_process(tiny_models.make_model, *make) if ON_GPU else tiny_models.make_model(*make)
     worker.configure_libraries()
     import tuneloft.worker.training  # noqa: F401
 

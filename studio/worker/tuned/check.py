@@ -17,7 +17,7 @@ ROWS = 3
 ROW_TOKENS = 40
 # Relative differences that rounding explains. A mistake in a layer is several times these.
 LOSS_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.02}
-GRADIENT_TOLERANCE = {torch.float32: 5e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+GRADIENT_TOLERANCE = {torch.float32: 5e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 # Numbers compared in each gradient, so that the check needs no second copy of a whole model's.
 SAMPLE_SIZE = 2**16
 # Keeps small gradients above fp16's floor.

@@ -70,9 +70,8 @@ class Passes:
 
     def _forward(self) -> None:
         size, self._pending = self._size, None
-        layout = Layout(
-            self._positions[:size], self._keys[:size], self._bounds, self.longest, self._dropout_rate
-        )
+        longest = min(self.longest, size)
+        layout = Layout(self._positions[:size], self._keys[:size], self._bounds, longest, self._dropout_rate)
         embedded = self._embedded[:size].detach().requires_grad_()
         hidden = self._decoder(embedded, layout)
         self._hidden[:size].copy_(hidden.detach())
