@@ -81,6 +81,7 @@ class Bench:
 class Contender:
     def __init__(self, bench: Bench, name: str, recipe: Recipe, peer: Peer | None = None) -> None:
         self.name, self.recipe, self.peer = name, recipe, peer
+        self.untimed_steps = 1
         self._bench = bench
         self._folder = bench.work / "runs" / "".join(c if c.isalnum() else "-" for c in name)
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -19,9 +19,7 @@ from tuneloft.planning.shape import ModelShape
 from tuneloft.planning.steps import Steps
 
 GIB = 2**30
-WARM_STEPS = 5
-# The step that the pause falls in, and one more, are not timed.
-FIRST_TIMED_STEP = WARM_STEPS + 3
+WARM_STEPS = 6
 
 PEERS = {
     "Tuneloft": None,
@@ -75,7 +73,8 @@ def time_one_at_a_time(wave: list[Contender]) -> None:
                 warming.remove(contender)
         time.sleep(0.01)
     for contender in wave:
-        assert len(contender.metrics()) < FIRST_TIMED_STEP - 1, f"{contender.name} was paused too late"
+        # The step that the pause fell in is not timed either.
+        contender.untimed_steps = len(contender.metrics()) + 1
         contender.pause(False)
         while contender.running and len(contender.metrics()) < (contender.recipe.max_steps or 0):
             time.sleep(0.1)
@@ -91,10 +90,11 @@ def summarise(bench: Bench, contender: Contender, ceiling: float) -> dict[str, A
     if failure := contender.failure():
         return {"failure": failure}
     metrics = contender.metrics()
-    timed = metrics[FIRST_TIMED_STEP - 1 :]
+    timed = metrics[contender.untimed_steps :]
     tokens, seconds = (sum(metric[name] for metric in timed) for name in ("tokens", "seconds"))
     summary = {
         "tokens_per_second": round(tokens / seconds),
+        "timed_steps": len(timed),
         "tokens_per_step": round(tokens / len(timed)),
         "slowest_step_seconds": round(max(metric["seconds"] for metric in timed), 3),
         "peak_gib": round(max(metric["memory_bytes"] for metric in metrics) / GIB, 2),
