@@ -134,7 +134,8 @@ def test_the_sample_is_two_clicks_away_and_every_address_has_the_prefix(tmp_path
             response = studio.client.request(method, path.removeprefix("/studio"), **options)
             if response.is_redirect:
                 return through_proxy("GET", response.headers["location"])
-            pages.append(response.raise_for_status().text)
+            assert response.status_code == 200, response.text
+            pages.append(response.text)
             return response.text
 
         pages = []
