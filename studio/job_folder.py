@@ -12,7 +12,9 @@ from .recipe import Recipe
 
 # Called with what is happening, how much is done, and how much there is (0 when unknown).
 Progress = Callable[[str, int, int], None]
-ExportFormat = Literal["adapter", "merged"]
+ExportFormat = Literal["adapter", "merged", "gguf"]
+Quantisation = Literal["f16", "Q8_0", "Q4_K_M"]
+DEFAULT_QUANTISATION: Quantisation = "Q8_0"
 
 
 class ImportSpec(BaseModel):
@@ -54,11 +56,40 @@ class ExportSpec(BaseModel):
     """Write a run's result to `JobFolder.result` and check it. The result is a `prepared.ExportReport`."""
 
     kind: Literal["export"] = "export"
+    # A run's result, or a checkpoint that it kept.
     source: Path
     format: ExportFormat
+    # Read for GGUF alone.
+    quantisation: Quantisation = DEFAULT_QUANTISATION
 
 
-Spec = Annotated[ImportSpec | PrepareSpec | TrainSpec | ExportSpec, Field(discriminator="kind")]
+class PushSpec(BaseModel):
+    """Upload a verified export to the Hub. The result is a `prepared.PushReport`."""
+
+    kind: Literal["push"] = "push"
+    # The export job's folder.
+    export: Path
+    repo: str
+    private: bool = True
+
+
+class FetchSpec(BaseModel):
+    """Download the pinned llama.cpp into the home folder. The result is a `llama_cpp.LlamaCpp`."""
+
+    kind: Literal["fetch"] = "fetch"
+
+
+class ChatSpec(BaseModel):
+    """Answer each `chat_protocol.Question` that comes to a Unix socket, until none has come for a while."""
+
+    kind: Literal["chat"] = "chat"
+    idle_seconds: float
+
+
+Spec = Annotated[
+    ImportSpec | PrepareSpec | TrainSpec | ExportSpec | PushSpec | FetchSpec | ChatSpec,
+    Field(discriminator="kind"),
+]
 
 # progress    stage, done, total
 # note        text, level (info or warning), and perhaps fix: recipe changes for a clone
@@ -68,6 +99,7 @@ Spec = Annotated[ImportSpec | PrepareSpec | TrainSpec | ExportSpec, Field(discri
 # evaluation  step, loss: on held-out rows; step 0 is the model before training
 # checkpoint  step
 # rewind      step: metrics and evaluations after it no longer count
+# listening   socket: the path at which an interactive worker takes questions
 # finished    result;  stopped;  failed: message, bad_input. One of these three ends each launch.
 EventKind = Literal[
     "progress",
@@ -77,6 +109,7 @@ EventKind = Literal[
     "evaluation",
     "checkpoint",
     "rewind",
+    "listening",
     "finished",
     "stopped",
     "failed",

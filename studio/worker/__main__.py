@@ -14,8 +14,16 @@ from ..settings import Home
 from .reporting import Stopped
 
 # Each has `run(spec, folder)`, which returns a pydantic model. Imported late: torch takes seconds.
-MODULES = {"import": ".importing", "prepare": ".preparing", "train": ".training", "export": ".exporting"}
-WITHOUT_TORCH = ("import", "prepare")
+MODULES = {
+    "import": ".importing",
+    "prepare": ".preparing",
+    "train": ".training",
+    "export": ".exporting",
+    "push": ".pushing",
+    "fetch": ".fetching",
+    "chat": ".chatting",
+}
+WITHOUT_TORCH = ("import", "prepare", "push", "fetch")
 
 
 def main(folder: JobFolder) -> int:
