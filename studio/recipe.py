@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from .errors import InputError
 
@@ -155,6 +164,45 @@ class Recipe(BaseModel):
     eval_steps: int | None = Field(
         None, ge=1, title="Evaluate every", description="Steps between measurements of the held-out loss."
     )
+    keep_best: bool = Field(
+        False,
+        title="Keep the best step",
+        description="The result is the step with the lowest held-out loss, instead of the last.",
+    )
+    early_stopping: int | None = Field(
+        None,
+        ge=1,
+        le=10_000,
+        title="Stop early after",
+        description="Evaluations in a row without a lower held-out loss. The best step is kept. "
+        "Never by default.",
+    )
+    keep_checkpoints: int = Field(
+        0,
+        ge=0,
+        le=1000,
+        title="Checkpoints to keep",
+        description="How many of the newest stay after the run, to be exported.",
+    )
+    verdict_answers: int | None = Field(
+        None,
+        ge=0,
+        le=1_000_000,
+        title="Answers for the verdict",
+        description="Held-out rows that both models answer. 0 judges by loss alone. By default, as many "
+        "as fit in a tenth of the training time.",
+    )
+    sample_answers: int = Field(
+        3, ge=0, le=8, title="Sample answers", description="Held-out rows answered now and then in training."
+    )
+    tensorboard: bool = Field(
+        False, title="TensorBoard", description="Also write the metrics as TensorBoard event files."
+    )
+    wandb: bool = Field(
+        False,
+        title="Weights & Biases",
+        description="Also send the recipe and the metrics to your Weights & Biases account.",
+    )
 
     engine: Literal["auto", "stock"] = Field(
         "auto", title="Engine", description="`stock` trains with Unsloth's own forward pass, which is slower."
@@ -186,6 +234,13 @@ class Recipe(BaseModel):
         if self.epochs is not None and self.max_steps is not None:
             raise ValueError("Give epochs or max_steps, not both")
         return self
+
+    @field_validator("keep_best", "early_stopping")
+    @classmethod
+    def _has_rows_to_go_by(cls, wanted: object, others: ValidationInfo) -> object:
+        if wanted and others.data.get("holdout") == 0 and not others.data.get("eval_dataset"):
+            raise ValueError("This goes by the held-out loss. Set holdout above 0, or give eval_dataset")
+        return wanted
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(exclude_defaults=True), sort_keys=False, allow_unicode=True)

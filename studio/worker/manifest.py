@@ -1,11 +1,13 @@
 """How a result or a checkpoint was made. It holds some of the user's rows, so no export includes it."""
 
+import os
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from ..prepared import Snapshot
 from ..recipe import Method, Precision, Recipe
+from ..verdict import Verdict
 
 FILE_NAME = "tuneloft.json"
 
@@ -36,10 +38,25 @@ class Manifest(BaseModel):
     quantised: list[str]
     probes: list[Probe]
     versions: dict[str, str]
+    # Only a result has one, and only when rows were held out.
+    verdict: Verdict | None = None
 
     def save(self, folder: Path) -> None:
-        (folder / FILE_NAME).write_text(self.model_dump_json(), encoding="utf-8")
+        write_whole(folder / FILE_NAME, self)
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
         return cls.model_validate_json((folder / FILE_NAME).read_bytes())
+
+
+def write_whole(path: Path, record: BaseModel) -> None:
+    """A kill or a full disk leaves the earlier file, or none."""
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(record.model_dump_json())
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
