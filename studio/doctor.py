@@ -15,6 +15,8 @@ from typing import Literal
 from huggingface_hub.constants import HF_HUB_CACHE
 from pydantic import BaseModel, computed_field
 
+from . import llama_cpp
+from .errors import InputError
 from .hardware import amd, nvidia
 from .hardware.detect import cpu, cpu_is_forced, gpus, torch_kind, training_device
 from .hardware.device import Device
@@ -60,7 +62,7 @@ class Report(BaseModel):
 
 def diagnose() -> Report:
     device = training_device()
-    findings = [*check_gpus(), *check_compiler(device), *check_disks(), *self_test(device)]
+    findings = [*check_gpus(), *check_compiler(device), *check_disks(), check_llama_cpp(), *self_test(device)]
     return Report(hardware=[*gpus(), cpu()], trains_on=device, versions=versions(), findings=findings)
 
 
@@ -202,6 +204,25 @@ def check_disks() -> Iterator[Finding]:
             if status == "ok"
             else f"Free some space, or set {variable} to a folder on a larger disk.",
         )
+
+
+def check_llama_cpp() -> Finding:
+    """Never a problem, since only GGUF export needs it."""
+    topic, fix = "llama.cpp", llama_cpp.how_to_get_it()
+    try:
+        found = llama_cpp.find_llama_cpp()
+    except InputError as error:
+        return Finding(topic=topic, status="warning", message=str(error))
+    if found is None:
+        return Finding(
+            topic=topic, status="warning", message="Not found. Only GGUF export needs it.", fix=fix
+        )
+    try:
+        subprocess.run([found.server, "--version"], capture_output=True, check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        message = f"Found {found.origin}, but `{found.server} --version` fails."
+        return Finding(topic=topic, status="warning", message=message, fix=fix)
+    return Finding(topic=topic, status="ok", message=f"Found {found.origin}.")
 
 
 def self_test(device: Device) -> Iterator[Finding]:

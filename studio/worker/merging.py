@@ -122,7 +122,8 @@ class _Shards:
 
     def close(self) -> None:
         self._flush()
-        count, places = len(self._written), {}
+        count = len(self._written)
+        places: dict[str, str] = {}
         for number, keys in enumerate(self._written, start=1):
             name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
             (self._folder / f"{number}.shard").rename(self._folder / name)

@@ -21,11 +21,13 @@ from worker_jobs import Job
     ],
     ids=str,
 )
-def test_every_offered_export_passes_its_checks(tmp_path, smol, family, settings):
+def test_adapters_and_merged_models_pass_their_checks(tmp_path, smol, family, settings):
     job = Job(tmp_path, smol, family, max_steps=8, **settings).train()
 
-    assert job.prepared.exports == (["merged"] if settings.get("method") == "full" else ["adapter", "merged"])
-    for format in job.prepared.exports:
+    # GGUF has tests of its own.
+    formats = [format for format in job.prepared.exports if format != "gguf"]
+    assert formats == (["merged"] if settings.get("method") == "full" else ["adapter", "merged"])
+    for format in formats:
         assert job.export(format, tmp_path / format) == []
         assert not (tmp_path / format / "tuneloft.json").exists()
     with safe_open(tmp_path / "merged" / "model.safetensors", "np") as weights:
@@ -60,7 +62,7 @@ def test_dropping_added_tokens_fails_the_check(tmp_path, tiny_model):
 def test_the_lines_in_the_model_card_run(tmp_path, trained):
     assert trained.export("adapter", tmp_path / "out") == []
     card = (tmp_path / "out" / "README.md").read_text()
-    script = textwrap.dedent(card.partition("From this folder:")[2].partition("## Recipe")[0])
+    script = textwrap.dedent(card.partition("### transformers")[2].partition("### vLLM")[0])
 
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path / "out", text=True)
 

@@ -1,0 +1,167 @@
+"""Compares a GGUF, as llama.cpp runs it, with what training recorded."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..data.messages import Message
+from ..job_folder import Progress, Quantisation
+from ..prepared import Check
+from .llama_server import LlamaServer, ServerError
+from .manifest import Manifest, Probe
+from .ollama import Frame, chat, prompt_for
+
+# Gaps are mean differences in log-probability. Rounding to each format explains this much,
+ROUNDING_GAP: dict[Quantisation, float] = {"f16": 0.15, "Q8_0": 0.3, "Q4_K_M": 1.0}
+# or this share of what training changed.
+SHARE_OF_CHANGE = 0.25
+FLOOR = -30.0
+# Where the trained model gives a token this chance, it would write that token.
+SURE = math.log(0.6)
+SPARE_TOKENS = 32
+
+QUESTION = "Où est ma carte?  It's been 12 days."
+CONVERSATIONS = {
+    "a question": chat("user", text=QUESTION),
+    "a system message": chat("system", "user", text=QUESTION),
+    "a later turn": chat("user", "assistant", "user", "assistant", "user", text=QUESTION),
+}
+
+
+def check_prompts(
+    server: LlamaServer, manifest: Manifest, tokenizer: Any, frame: Frame | None
+) -> list[Check]:
+    checks = [_check_tokenizer(server, manifest, tokenizer)]
+    if manifest.chat_template:
+        checks += [_check_template(server, tokenizer), _check_modelfile(server, manifest, tokenizer, frame)]
+    return checks
+
+
+def _check_tokenizer(server: LlamaServer, manifest: Manifest, tokenizer: Any) -> Check:
+    rows = tokenizer.batch_decode([probe.ids for probe in manifest.probes])
+    for text in (*rows, *manifest.recipe.special_tokens):
+        ours = tokenizer.encode(text, add_special_tokens=False)
+        if difference := _difference(tokenizer, ours, server.tokens(text, as_prompt=False)):
+            return Check(name="Tokenizer", passed=False, detail=f"In a row or an added token, {difference}")
+    return Check(
+        name="Tokenizer", passed=True, detail="Rows and added tokens get the ids they had in training."
+    )
+
+
+def _check_template(server: LlamaServer, tokenizer: Any) -> Check:
+    for what, messages, ids in _prompts(tokenizer):
+        if difference := _difference(
+            tokenizer, ids, server.tokens(server.prompt_for(messages), as_prompt=True)
+        ):
+            return Check(name="Chat template", passed=False, detail=f"With {what}, {difference}")
+    return Check(name="Chat template", passed=True, detail="Prompts get the tokens they had in training.")
+
+
+def _check_modelfile(server: LlamaServer, manifest: Manifest, tokenizer: Any, frame: Frame | None) -> Check:
+    """Some templates move or rewrite earlier messages, which a Frame cannot. The user is told of those."""
+    if frame is None:
+        return Check(
+            name="Modelfile", passed=False, detail="The chat template does not print a lone question."
+        )
+    differences = {
+        what: difference
+        for what, messages, ids in _prompts(tokenizer)
+        if (difference := _difference(tokenizer, ids, server.tokens(frame.render(messages), as_prompt=True)))
+    }
+    needed = "a system message" if manifest.recipe.system else "a question"
+    if needed in differences:
+        return Check(name="Modelfile", passed=False, detail=f"With {needed}, {differences[needed]}")
+    but = f", except with {' or '.join(differences)}: for that, use llama-server" if differences else ""
+    return Check(name="Modelfile", passed=True, detail=f"Its template gives training's prompt tokens{but}.")
+
+
+def _prompts(tokenizer: Any) -> Iterator[tuple[str, list[Message], list[int]]]:
+    for what, messages in CONVERSATIONS.items():
+        if prompt := prompt_for(tokenizer, messages):
+            yield what, messages, tokenizer.encode(prompt, add_special_tokens=False)
+
+
+def _difference(tokenizer: Any, ours: list[int], theirs: list[int]) -> str | None:
+    if ours == theirs:
+        return None
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    at = next((index for index, (a, b) in pairs if a != b), min(len(ours), len(theirs)))
+    trained, read = (tokenizer.convert_ids_to_tokens(ids[at : at + 3]) for ids in (ours, theirs))
+    return f"llama.cpp reads {read} where training had {trained}."
+
+
+def compare_outputs(
+    server: LlamaServer, manifest: Manifest, quantisation: Quantisation, progress: Progress
+) -> list[Check]:
+    positions = [(probe, index) for probe in manifest.probes for index in range(len(probe.candidates))]
+    measured = []
+    for done, (probe, index) in enumerate(positions):
+        progress("Running the GGUF to check it", done, len(positions))
+        # The real next token is often one of the favourites too.
+        places = {token: place for place, token in enumerate(probe.candidates[index])}
+        if chances := server.chances(_before(probe, index), list(places)):
+            kept = list(places.values())
+            own = np.log(np.maximum(chances, math.exp(FLOOR)))
+            recorded = [_shared_out(np.array(scores[index])[kept]) for scores in (probe.trained, probe.base)]
+            measured.append(np.stack([own, *recorded]))
+    if not measured:
+        raise ServerError("llama-server gave no probabilities.")
+    exported, trained, base = np.concatenate(measured, axis=1)
+
+    gap, change = np.abs(exported - trained).mean(), np.abs(trained - base).mean()
+    allowed = max(ROUNDING_GAP[quantisation], SHARE_OF_CHANGE * change)
+    matches = Check(
+        name="Matches the trained model",
+        passed=bool(gap <= allowed),
+        detail=f"Log-probabilities differ by {gap:.3f} on average; the limit is {allowed:.3f}.",
+    )
+    if change <= ROUNDING_GAP[quantisation] / 2:
+        passed = True
+        detail = f"Training moved log-probabilities by {change:.3f}, too little to tell the two models apart."
+    else:
+        # Rounding points every way, so along the line from base to trained it mostly cancels out.
+        share = np.dot(exported - base, trained - base) / np.dot(trained - base, trained - base)
+        passed, detail = (
+            bool(share > 0.5),
+            f"It lies {share:.0%} of the way from the base to the trained model.",
+        )
+    return [matches, Check(name="Differs from the base model", passed=passed, detail=detail)]
+
+
+def _shared_out(scores: Any) -> Any:
+    return np.maximum(scores - np.logaddexp.reduce(scores), FLOOR)
+
+
+def _before(probe: Probe, index: int) -> list[int]:
+    """The tokens that lead up to one of a probe's positions."""
+    return probe.ids[: len(probe.ids) - len(probe.candidates) + index]
+
+
+def check_stops(server: LlamaServer, manifest: Manifest, tokenizer: Any) -> Check:
+    stop = manifest.stop_token_ids[0]
+    token = tokenizer.convert_ids_to_tokens(stop)
+    if not server.stops(_before(manifest.probes[0], 0), within=2, forced=stop):
+        return Check(
+            name="Stops", passed=False, detail=f"Generation runs on past {token}, which ends each answer."
+        )
+    endings = [ending for probe in manifest.probes if (ending := _sure_ending(probe, stop))]
+    if not endings:
+        detail = (
+            f"Generation ends at {token}. The trained model is not yet sure to write it on the rows tried."
+        )
+        return Check(name="Stops", passed=True, detail=detail)
+    stopped = sum(server.stops(ids, within=length + SPARE_TOKENS) for ids, length in endings)
+    detail = f"It ended {stopped} of the {len(endings)} answers that the trained model ends with {token}."
+    return Check(name="Stops", passed=2 * stopped >= len(endings), detail=detail)
+
+
+def _sure_ending(probe: Probe, stop: int) -> tuple[list[int], int] | None:
+    """From where on the trained model would write the row up to its stop, and how many tokens that is."""
+    # A position's last candidate is the token that really comes next.
+    ends = [index for index, tokens in enumerate(probe.candidates) if tokens[-1] == stop]
+    start = end = ends[-1] + 1 if ends else 0
+    while start and probe.trained[start - 1][-1] > SURE:
+        start -= 1
+    return (_before(probe, start), end - start) if start < end else None

@@ -1,0 +1,120 @@
+"""From a merged model to a GGUF and its Modelfile, through llama.cpp's own converter and quantiser."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from ..errors import TuneloftError
+from ..job_folder import Progress, Quantisation
+from ..llama_cpp import LlamaCpp
+from ..prepared import Check
+from . import gguf_checks, ollama
+from .files import editing
+from .llama_server import ServerError, complaint, serving, thread_options
+from .manifest import Manifest
+from .model_card import gguf_name, short_name
+
+
+@dataclass
+class GgufExport:
+    tools: LlamaCpp
+    source: Path
+    quantisation: Quantisation
+    # For files on the way, and the logs of llama.cpp's programs.
+    work: Path
+    out: Path
+    progress: Progress
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest.load(self.source)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        trust = self.manifest.recipe.trust_remote_code
+        return AutoTokenizer.from_pretrained(self.source, trust_remote_code=trust)
+
+    @property
+    def file(self) -> Path:
+        return self.out / gguf_name(self.quantisation)
+
+    def convert(self, merged: Path, base: Path | None) -> None:
+        """Uses `merged` up, so that the disk never holds more than two copies of the model."""
+        self._fit_for_the_converter(merged, base or self.manifest.base.path)
+        unquantised = self.file if self.quantisation == "f16" else self.work / gguf_name("f16")
+        options = ["--outtype=f16", f"--outfile={unquantised}", f"--model-name={short_name(self.manifest)}"]
+        self._run("Converting to GGUF", sys.executable, self.tools.converter, merged, *options)
+        shutil.rmtree(merged)
+        if unquantised != self.file:
+            arguments = [str(unquantised), str(self.file), self.quantisation, *thread_options()]
+            self._run(f"Quantising to {self.quantisation}", self.tools.quantiser, *arguments)
+            unquantised.unlink()
+
+    def finish(self) -> list[Check]:
+        """Run the GGUF: to learn how it starts a prompt, which the Modelfile depends on, and to check it."""
+        manifest, tokenizer, checks = self.manifest, self.tokenizer, []
+        self.progress("Loading the GGUF to check it", 0, 0)
+        log = self.work / "server.log"
+        try:
+            with serving(self.tools.server, self.file, log) as server:
+                checks.append(Check(name="Loads", passed=True, detail="Loaded by llama-server."))
+                automatic_start = tokenizer.decode(server.tokens("", as_prompt=True))
+                frame = ollama.find_frame(tokenizer, automatic_start) if manifest.chat_template else None
+                text = ollama.modelfile(self.file.name, frame, manifest, tokenizer)
+                (self.out / "Modelfile").write_text(text, encoding="utf-8")
+
+                checks += gguf_checks.check_prompts(server, manifest, tokenizer, frame)
+                checks += gguf_checks.compare_outputs(server, manifest, self.quantisation, self.progress)
+                checks.append(gguf_checks.check_stops(server, manifest, tokenizer))
+        except ServerError as error:
+            _copy_to_the_job_log(log)
+            checks.append(Check(name="Runs" if checks else "Loads", passed=False, detail=str(error)))
+        return checks
+
+    def _fit_for_the_converter(self, merged: Path, base: Path) -> None:
+        manifest, tokenizer = self.manifest, self.tokenizer
+        # transformers no longer saves this file, and the converter needs it for Gemma, Phi-3 and Mistral.
+        if (pieces := base / "tokenizer.model").is_file():
+            shutil.copyfile(pieces, merged / pieces.name)
+        if not manifest.recipe.trust_remote_code:
+            # For some architectures the converter runs a model's code without asking.
+            for code in merged.glob("*.py"):
+                code.unlink()
+
+        with editing(merged / "tokenizer.json") as vocabulary:
+            added = vocabulary["added_tokens"]
+            for token in added:
+                # llama.cpp leaves special tokens out of an answer, and the user's markers belong in it.
+                if token["content"] in manifest.recipe.special_tokens:
+                    token["special"] = token["id"] in manifest.stop_token_ids
+        with editing(merged / "tokenizer_config.json") as config:
+            config["added_tokens_decoder"] = {
+                token["id"]: {name: value for name, value in token.items() if name != "id"} for token in added
+            }
+            config["add_eos_token"] = False
+            if manifest.probes[0].ids[0] != tokenizer.bos_token_id:
+                config["add_bos_token"] = False
+
+    def _run(self, stage: str, *command: str | Path) -> None:
+        self.progress(stage, 0, 0)
+        log = self.work / "program.log"
+        with log.open("wb") as output:
+            process = subprocess.run(
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT, check=False
+            )
+        if process.returncode:
+            _copy_to_the_job_log(log)
+            raise TuneloftError(
+                f"{stage} failed with status {process.returncode}: {complaint(log)}\n"
+                f"This is the llama.cpp {self.tools.origin}. Try another release, or export the merged model."
+            )
+
+
+def _copy_to_the_job_log(log: Path) -> None:
+    print(log.read_text(encoding="utf-8", errors="replace"), flush=True)

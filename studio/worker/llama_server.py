@@ -1,0 +1,123 @@
+"""A llama-server of our own, on a socket that only this user can reach."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from ..data.messages import Message
+from ..errors import TuneloftError
+
+# A large model on few cores takes minutes to load, and as long to read a prompt.
+PATIENCE_SECONDS = 1800
+CONTEXT = 2048
+
+
+class ServerError(TuneloftError):
+    """llama-server did not start, or refused a request."""
+
+
+class LlamaServer:
+    def __init__(self, client: httpx.Client) -> None:
+        self._client = client
+
+    def tokens(self, text: str, as_prompt: bool) -> list[int]:
+        """A prompt gets the BOS token too, if the GGUF asks for one."""
+        return list(
+            self._post("/tokenize", content=text, add_special=as_prompt, parse_special=True)["tokens"]
+        )
+
+    def prompt_for(self, messages: list[Message]) -> str:
+        return str(self._post("/apply-template", messages=messages)["prompt"])
+
+    def chances(self, ids: list[int], candidates: list[int]) -> list[float]:
+        """How the next token's probability is shared among these candidates alone."""
+        reply = self._complete(
+            ids,
+            n_predict=1,
+            # The same bias on each lifts them above all others, and keeps their ratios.
+            logit_bias=[[token, 200] for token in candidates],
+            samplers=["top_k"],
+            top_k=len(candidates),
+            n_probs=len(candidates),
+            post_sampling_probs=True,
+        )
+        # The server reports nothing for a token that is half of a character.
+        listed = (reply.get("completion_probabilities") or [{"top_probs": []}])[0]["top_probs"]
+        found = {entry["id"]: entry["prob"] for entry in listed}
+        return [found.get(token, 0.0) for token in candidates] if found else []
+
+    def stops(self, ids: list[int], within: int, forced: int | None = None) -> bool:
+        bias = [] if forced is None else [[forced, 200]]
+        return bool(
+            self._complete(ids, n_predict=within, temperature=0, logit_bias=bias)["stop_type"] == "eos"
+        )
+
+    def _complete(self, ids: list[int], **options: Any) -> Any:
+        return self._post("/completion", prompt=ids, cache_prompt=True, seed=0, **options)
+
+    def _post(self, path: str, **body: Any) -> Any:
+        try:
+            response = self._client.post(path, json=body)
+        except httpx.TransportError as error:
+            raise ServerError(f"llama-server stopped answering ({type(error).__name__}).") from None
+        if response.is_error:
+            raise ServerError(f"llama-server refused {path}: {response.text[:300]}")
+        return response.json()
+
+
+@contextmanager
+def serving(program: Path, model: Path, log: Path) -> Iterator[LlamaServer]:
+    # The user's own settings for llama-server could swap the template, or the model.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    with tempfile.TemporaryDirectory() as private, log.open("wb") as output:
+        socket = str(Path(private, "llama.sock"))
+        options = ["--host", socket, "--ctx-size", str(CONTEXT), "--parallel", "1", "--jinja", "--no-webui"]
+        process = subprocess.Popen(
+            [program, "--model", model, *options, *thread_options("--threads")],
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=environment,
+        )
+        transport = httpx.HTTPTransport(uds=socket, limits=httpx.Limits(max_keepalive_connections=0))
+        try:
+            with httpx.Client(
+                transport=transport, base_url="http://localhost", timeout=PATIENCE_SECONDS, trust_env=False
+            ) as client:
+                _wait_until_loaded(process, client, log)
+                yield LlamaServer(client)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def thread_options(*flag: str) -> list[str]:
+    """llama.cpp ignores the limit that the other libraries keep to."""
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    return [*flag, threads] if threads.isdigit() else []
+
+
+def _wait_until_loaded(process: subprocess.Popen[bytes], client: httpx.Client, log: Path) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while process.poll() is None:
+        with suppress(httpx.TransportError):
+            if client.get("/health").is_success:
+                return
+        if time.monotonic() > deadline:
+            raise ServerError(f"llama-server had not loaded it after {PATIENCE_SECONDS // 60} minutes.")
+        time.sleep(0.05)
+    raise ServerError(f"llama-server ended with status {process.returncode}: {complaint(log)}")
+
+
+def complaint(log: Path) -> str:
+    """The line of a failed program's output that is likeliest to name the cause."""
+    lines = log.read_text(encoding="utf-8", errors="replace").strip().splitlines() or ["it printed nothing"]
+    if any(line.startswith("Traceback") for line in lines):
+        return lines[-1][:300]
+    return next((line for line in lines if "error" in line.lower() or "failed" in line), lines[-1])[:300]
