@@ -15,3 +15,7 @@ class NotFoundError(InputError):
 
 class ConflictError(InputError):
     """The request is fine, but not in the state that things are in now."""
+
+
+class DeviceBusyError(TuneloftError):
+    """Another job has the device, and the caller cannot wait in the queue for it."""

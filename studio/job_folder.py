@@ -52,6 +52,16 @@ class TrainSpec(BaseModel):
     recipe: Recipe
 
 
+class EvaluateSpec(BaseModel):
+    """Score a result or a checkpoint, and its base, on a table. The result is a `verdict.Verdict`."""
+
+    kind: Literal["evaluate"] = "evaluate"
+    source: Path
+    table: Path
+    # Rows that both models answer: all by default, 0 to judge by loss alone.
+    answers: int | None = None
+
+
 class ExportSpec(BaseModel):
     """Write a run's result to `JobFolder.result` and check it. The result is a `prepared.ExportReport`."""
 
@@ -87,7 +97,7 @@ class ChatSpec(BaseModel):
 
 
 Spec = Annotated[
-    ImportSpec | PrepareSpec | TrainSpec | ExportSpec | PushSpec | FetchSpec | ChatSpec,
+    ImportSpec | PrepareSpec | TrainSpec | EvaluateSpec | ExportSpec | PushSpec | FetchSpec | ChatSpec,
     Field(discriminator="kind"),
 ]
 
@@ -97,6 +107,7 @@ Spec = Annotated[
 # metric      step, total_steps, loss, learning_rate, grad_norm, tokens, tokens_per_second, memory_bytes,
 #             seconds (this step), seconds_left
 # evaluation  step, loss: on held-out rows; step 0 is the model before training
+# samples     step, samples: row, prompt, reference and answer for a few rows
 # checkpoint  step
 # rewind      step: metrics and evaluations after it no longer count
 # listening   socket: the path at which an interactive worker takes questions
@@ -107,6 +118,7 @@ EventKind = Literal[
     "engine",
     "metric",
     "evaluation",
+    "samples",
     "checkpoint",
     "rewind",
     "listening",
@@ -154,6 +166,13 @@ class JobFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
+    def kept_steps(self) -> list[int]:
+        """A checkpoint gets its name only when it is whole."""
+        return sorted(int(path.name.removeprefix("step-")) for path in self.checkpoints.glob("step-*"))
 
     @property
     def result(self) -> Path:

@@ -1,5 +1,6 @@
 """Where Tuneloft keeps things, and its secrets."""
 
+import hmac
 import os
 import secrets
 import tempfile
@@ -44,12 +45,25 @@ class Home:
             _write_secret(path, secrets.token_urlsafe(32))
         return path.read_text().strip()
 
+    def chat_key(self) -> str:
+        """Opens /v1 and nothing else. It changes with the access token, and does not give that away."""
+        return "chat-" + hmac.new(self.access_token().encode(), b"chat", "sha256").hexdigest()[:40]
+
     def hub_token(self) -> str | None:
-        path = self.root / "hub-token"
-        return path.read_text() if path.exists() else None
+        return _read_secret(self.root / "hub-token")
 
     def save_hub_token(self, token: str) -> None:
         _write_secret(self.root / "hub-token", token.strip())
+
+    def wandb_key(self) -> str | None:
+        return _read_secret(self.root / "wandb-key")
+
+    def save_wandb_key(self, key: str) -> None:
+        _write_secret(self.root / "wandb-key", key.strip())
+
+
+def _read_secret(path: Path) -> str | None:
+    return path.read_text() if path.exists() else None
 
 
 def _write_secret(path: Path, text: str) -> None:

@@ -142,7 +142,7 @@ def delete_dataset(store: Store, id: str) -> None:
         if dataset.active:
             raise ConflictError(f"{dataset.name} is still being read. Wait for that, then delete it.")
         if states.users_of_dataset(session, id):
-            raise ConflictError(f"A run or a review is using {dataset.name}. Let it end, or stop it, first.")
+            raise ConflictError(f"A job is using {dataset.name}. Let it end, or stop it, first.")
         history.forget(session, dataset)
         session.delete(dataset)
         # Inside the transaction, because adding the same file again gives the same folders.

@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from ..errors import InputError, TuneloftError
 from ..store.database import ChangeWatcher, Store
-from ..store.tables import Dataset, Job, Preparation, Run, Status, now
-from . import follower, stages, states
+from ..store.tables import Chat, DataUser, Job, Run, Status, now
+from . import chat, follower, stages, states
 from .launcher import LocalLauncher, Worker
 
 TICK_SECONDS = 0.04
@@ -89,12 +89,15 @@ class Dispatcher:
             for job in launched:
                 self._supervise(job)
             jobs = self._active_jobs()
-        if importing := [job for job in jobs if isinstance(job, Preparation) and job.stage == "import"]:
+        if importing := [job for job in jobs if isinstance(job, DataUser) and job.stage == "import"]:
             with self._store.write() as session:
                 for job in importing:
                     current = session.get(type(job), job.id)
                     if current and current.active:
                         stages.check_datasets(session, current)
+            jobs = self._active_jobs()
+        if states.rivals_of_chat(jobs) and any(isinstance(job, Chat) and not job.stopping for job in jobs):
+            chat.unload(self._store)
             jobs = self._active_jobs()
         self._at_work = [job for job in jobs if job.launched_at]
         for job in self._due(jobs):
@@ -117,11 +120,8 @@ class Dispatcher:
                 continue
             if isinstance(job, Run) and now() - job.queued_at < TIME_TO_PREPARE:
                 device_is_free = False
-            if (
-                not job.launched_at
-                and light_places > 0
-                and (isinstance(job, Dataset) or job.stage == "prepare")
-            ):
+            waits_for_data = isinstance(job, DataUser) and job.stage == "import"
+            if not job.launched_at and light_places > 0 and not waits_for_data:
                 light_places -= 1
                 yield job
 
@@ -199,6 +199,12 @@ class Dispatcher:
             job = session.get_one(type(job), job.id)
             if job.stopping:
                 states.end(session, job, Status.stopped)
+            elif isinstance(job, Chat):
+                message = (
+                    "The playground's worker was cut off. Most often the system is short of memory: close "
+                    f"other programs and ask again. The log is {self._store.folder(job).log}."
+                )
+                states.end(session, job, Status.failed, message)
             elif job.restarts >= MAX_RESTARTS:
                 message = (
                     f"The worker was cut off {job.restarts + 1} times in a row. Most often the system is "
@@ -225,7 +231,7 @@ class Dispatcher:
         # While writing, so that nobody queues the job again in between.
         with self._store.write() as session:
             if (current := session.get(type(job), job.id)) and not current.active:
-                stages.tidy(self._store, current)
+                stages.tidy(self._store, session, current)
 
 
 def _worker_of(job: Job) -> Worker | None:

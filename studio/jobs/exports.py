@@ -1,36 +1,98 @@
 """Exports: a run's result, written out and checked by a job. Only one that passed is ever handed over."""
 
+import hashlib
 import re
 import shutil
+import time
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
-from sqlmodel import Session, col, select
+from sqlmodel import Session, col, func, select
 from zipstream import ZipStream
 
 from ..errors import ConflictError, InputError, NotFoundError
+from ..job_folder import DEFAULT_QUANTISATION, Quantisation
+from ..llama_cpp import require_llama_cpp
 from ..store import history
 from ..store.database import Store
-from ..store.tables import Export, Status
+from ..store.tables import ACTIVE, AdapterChunk, Export, Push, Run, Status
 from . import states
-from .runs import find_run, get_run
+from .runs import check_has_weights, find_run, get_run
+
+IN_ORDER = (col(Export.format), col(Export.checkpoint), col(Export.quantisation))
 
 
-def start_export(store: Store, run_id_or_name: str, format: str) -> Export:
-    """A run has one export of each format. One that is under way, or that passed, is given back."""
+def start_export(
+    store: Store,
+    run_id_or_name: str,
+    format: str,
+    quantisation: str | None = None,
+    checkpoint: int | None = None,
+) -> Export:
+    """The same export is made once: one that is under way, or that passed, is given back."""
+    quantisation = _quantisation_for(format, quantisation)
     with store.write() as session:
         run = find_run(session, run_id_or_name)
-        if run.status != Status.finished or run.prepared is None:
-            raise ConflictError(f"{run.name} is {run.status}. Only a finished run can be exported.")
-        if format not in run.prepared.exports:
-            offered = " or ".join(run.prepared.exports)
-            raise InputError(f"{run.name} cannot be exported as {format}. Choose {offered}.")
-        export = session.exec(select(Export).where(Export.run_id == run.id, Export.format == format)).first()
+        same = {"run_id": run.id, "format": format, "quantisation": quantisation, "checkpoint": checkpoint}
+        export = session.exec(select(Export).filter_by(**same)).first()
         if export and (export.active or (export.verified and store.folder(export).result.is_dir())):
             return export
-        export = export or Export(run_id=run.id, format=format)
+        check_has_weights(store, run, checkpoint)
+        _check_format(run, format)
+        export = export or Export.model_validate(same)
         export.report = None
         states.enqueue(session, export)
     return export
+
+
+def _quantisation_for(format: str, wanted: str | None) -> str | None:
+    if format != "gguf" and wanted:
+        raise InputError("Only GGUF has a quantisation. Leave it out, or choose the format gguf.")
+    if wanted and wanted not in (known := get_args(Quantisation)):
+        raise InputError(f"There is no quantisation {wanted}. Choose {' or '.join(known)}.")
+    return (wanted or DEFAULT_QUANTISATION) if format == "gguf" else None
+
+
+def _check_format(run: Run, format: str) -> None:
+    assert run.prepared  # It has weights.
+    if format not in run.prepared.exports:
+        reason = next((f" {why}" for one, why in run.prepared.export_limits.items() if one == format), "")
+        offered = " or ".join(run.prepared.exports)
+        raise InputError(f"{run.name} cannot be exported as {format}.{reason} Choose {offered}.")
+    if format == "gguf":
+        require_llama_cpp()
+
+
+def kept_checkpoints(store: Store, run_id_or_name: str) -> list[int]:
+    return store.folder(get_run(store, run_id_or_name)).kept_steps()
+
+
+@dataclass(frozen=True)
+class AdapterEntry:
+    run: Run
+    size_bytes: int
+    exports: list[Export]
+
+
+def list_adapters(store: Store) -> list[AdapterEntry]:
+    """What each finished run made, newest first. For a full run that is a whole model."""
+    sizes = select(AdapterChunk.run_id, func.sum(func.length(AdapterChunk.content)))
+    exports = defaultdict(list)
+    with store.read() as session:
+        stored = dict(session.exec(sizes.group_by(AdapterChunk.run_id)).all())
+        for export in session.exec(select(Export).order_by(*IN_ORDER)):
+            exports[export.run_id].append(export)
+        finished = select(Run).where(Run.status == Status.finished).order_by(col(Run.ended_at).desc())
+        return [
+            AdapterEntry(run, stored.get(run.id) or _size_on_disk(store, run), exports[run.id])
+            for run in session.exec(finished)
+        ]
+
+
+def _size_on_disk(store: Store, run: Run) -> int:
+    return sum(path.stat().st_size for path in _files_in(store.folder(run).result))
 
 
 def get_export(store: Store, id: str) -> Export:
@@ -47,7 +109,7 @@ def _find(session: Session, id: str) -> Export:
 def list_exports(store: Store, run_id_or_name: str) -> list[Export]:
     with store.read() as session:
         run = find_run(session, run_id_or_name)
-        return list(session.exec(select(Export).where(Export.run_id == run.id).order_by(col(Export.format))))
+        return list(session.exec(select(Export).where(Export.run_id == run.id).order_by(*IN_ORDER)))
 
 
 def stop_export(store: Store, id: str) -> Export:
@@ -63,6 +125,8 @@ def delete_export(store: Store, id: str) -> None:
         export = _find(session, id)
         if export.active:
             raise ConflictError("This export is under way. Stop it, then delete it.")
+        if session.exec(select(Push).where(Push.export_id == id, col(Push.status).in_(ACTIVE))).first():
+            raise ConflictError("This export is being pushed. Wait for that, then delete it.")
         history.forget(session, export)
         session.delete(export)
     shutil.rmtree(store.folder(export).path, ignore_errors=True)
@@ -79,12 +143,41 @@ def verified_folder(store: Store, export: Export) -> Path:
     return folder
 
 
-def zip_export(store: Store, id: str) -> tuple[str, ZipStream]:
-    """A file name, and a zip of known length that is made as it is read. Weights do not compress."""
-    export = get_export(store, id)
+def export_files(store: Store, export: Export) -> dict[str, Path]:
+    """A verified export's files, by their names in it."""
     folder = verified_folder(store, export)
-    archive = ZipStream(sized=True)
-    for path in sorted(folder.iterdir()):
-        archive.add_path(path)
-    name = re.sub(r"[^\w.]+", "-", get_run(store, export.run_id).name).strip("-.") or export.run_id
-    return f"{name}-{export.format}.zip", archive
+    return {path.relative_to(folder).as_posix(): path for path in _files_in(folder)}
+
+
+def export_file(store: Store, id: str, name: str) -> Path:
+    files = export_files(store, get_export(store, id))
+    if name not in files:
+        raise NotFoundError(f"This export has no file {name}. It has {', '.join(files)}.")
+    return files[name]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+@dataclass(frozen=True)
+class Archive:
+    name: str
+    # Of known length, and made as it is read. Weights do not compress.
+    content: ZipStream
+    # The same for as long as the bytes are, so that a download can resume.
+    version: str
+
+
+def zip_export(store: Store, id: str) -> Archive:
+    export = get_export(store, id)
+    content, version = ZipStream(sized=True), hashlib.sha256()
+    for name, path in export_files(store, export).items():
+        content.add_path(path, name)
+        file = path.stat()
+        # A zip holds each file's mode, and its time in the local zone.
+        known_by = name, file.st_size, file.st_mode, file.st_mtime_ns, time.ctime(file.st_mtime)
+        version.update(repr(known_by).encode())
+    run = re.sub(r"[^\w.]+", "-", get_run(store, export.run_id).name).strip("-.") or export.run_id
+    parts = (run, export.checkpoint and f"step-{export.checkpoint}", export.format, export.quantisation)
+    return Archive("-".join(str(part) for part in parts if part) + ".zip", content, version.hexdigest()[:32])

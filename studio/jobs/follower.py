@@ -9,7 +9,7 @@ from sqlmodel import Session
 from ..job_folder import Event, JobFolder
 from ..store import history
 from ..store.database import Store
-from ..store.tables import Job, Run
+from ..store.tables import Chat, Job, Run
 
 EVENTS_AT_ONCE = 2000
 LOG_BYTES_AT_ONCE = 32_000
@@ -74,6 +74,8 @@ def _apply_one(session: Session, job: Job, event: Event) -> None:
             return
         case "engine", Run():
             job.engine = event.data
+        case "listening", Chat(stopping=False):
+            job.socket = event.data["socket"]
         case "progress", _:
             job.progress = event.data
         case "checkpoint", _:

@@ -85,6 +85,8 @@ class LocalLauncher:
         environment.pop("TUNELOFT_TOKEN", None)
         if token := self._home.hub_token():
             environment["HF_TOKEN"] = token
+        if key := self._home.wandb_key():
+            environment["WANDB_API_KEY"] = key
         return environment
 
 

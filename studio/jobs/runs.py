@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sqlmodel import Session, col, select
+from sqlmodel import Session, col, delete, select
 
 from ..errors import ConflictError, InputError, NotFoundError
 from ..job_folder import JobFolder
 from ..recipe import Recipe, parse_recipe
 from ..store import adapters, history
 from ..store.database import Store
-from ..store.tables import Dataset, Export, Preparation, Run, RunSummary, Status
+from ..store.tables import Dataset, DataUser, Export, Job, Push, Run, RunSummary, Scoring, Status, Sweep
 from . import states
 from .datasets import add_dataset, existing_path
 
@@ -73,6 +73,18 @@ def run_history(store: Store, id_or_name: str, points: int | None = None) -> Run
 
 def start_run(store: Store, recipe: Recipe, key: str | None = None) -> Run:
     """Queue a run. A `key` that was used before gives back the run that it started."""
+    run = draft_run(store, recipe)
+    with store.write() as session:
+        if key and (earlier := session.exec(select(Run).where(Run.start_key == key)).first()):
+            shutil.rmtree(store.folder(run).path)
+            return earlier
+        run.name, run.start_key = run.name or unused_name(session, default_name(run)), key or None
+        enqueue_with_datasets(session, run)
+    return run
+
+
+def draft_run(store: Store, recipe: Recipe) -> Run:
+    """A run with its folder, not yet on record."""
     recipe, dataset, eval_dataset = resolve(store, recipe)
     run = Run(
         name=(recipe.name or "").strip(),
@@ -81,15 +93,8 @@ def start_run(store: Store, recipe: Recipe, key: str | None = None) -> Run:
         dataset_id=dataset.id,
         dataset_name=dataset.name,
         eval_dataset_id=eval_dataset.id if eval_dataset else None,
-        start_key=key or None,
     )
     fill_folder(store, recipe, store.folder(run))
-    with store.write() as session:
-        if key and (earlier := session.exec(select(Run).where(Run.start_key == key)).first()):
-            shutil.rmtree(store.folder(run).path)
-            return earlier
-        run.name = run.name or _unused_name(session, run)
-        enqueue_with_datasets(session, run)
     return run
 
 
@@ -129,15 +134,18 @@ def fill_folder(store: Store, recipe: Recipe, folder: JobFolder) -> None:
         shutil.copytree(earlier, folder.start, copy_function=os.link if same_disk else shutil.copy2)
 
 
-def enqueue_with_datasets(session: Session, job: Preparation) -> None:
+def enqueue_with_datasets(session: Session, job: DataUser) -> None:
     if not all(session.get(Dataset, id) for id in job.dataset_ids):
         raise ConflictError("The dataset was deleted a moment ago. Add it again.")
     states.enqueue(session, job)
 
 
-def _unused_name(session: Session, run: Run) -> str:
+def default_name(run: Run) -> str:
     parts = (Path(run.model).name, Path(run.dataset_name).name.partition(".")[0])
-    stem = re.sub(r"[^\w.]+", "-", "-".join(part[:50] for part in parts)).strip("-").lower()
+    return re.sub(r"[^\w.]+", "-", "-".join(part[:50] for part in parts)).strip("-").lower()
+
+
+def unused_name(session: Session, stem: str) -> str:
     taken = set(session.exec(select(Run.name).where(col(Run.name).startswith(stem, autoescape=True))))
     return next(
         name for n in range(1, len(taken) + 2) if (name := f"{stem}-{n}" if n > 1 else stem) not in taken
@@ -155,7 +163,7 @@ def stop_run(store: Store, id_or_name: str) -> Run:
     return run
 
 
-def stop_with_imports(session: Session, job: Preparation) -> None:
+def stop_with_imports(session: Session, job: DataUser) -> None:
     states.request_stop(session, job)
     for id in job.dataset_ids:
         dataset = session.get(Dataset, id)
@@ -219,18 +227,43 @@ def further_recipe(store: Store, id_or_name: str, changes: Mapping[str, Any] | N
     return clone_recipe(store, run.id, {"start_from": run.id, **same_base, **(changes or {})})
 
 
+def weights_folder(store: Store, run: Run, checkpoint: int | None = None) -> Path:
+    """The run's result, or the checkpoint that it kept at that step."""
+    check_has_weights(store, run, checkpoint)
+    return (
+        adapters.result_folder(store, run) if checkpoint is None else store.folder(run).checkpoint(checkpoint)
+    )
+
+
+def check_has_weights(store: Store, run: Run, checkpoint: int | None) -> None:
+    steps = store.folder(run).kept_steps()
+    kept = f"It has checkpoints at these steps: {', '.join(map(str, steps))}." if steps else ""
+    if checkpoint is None and run.status != Status.finished:
+        raise ConflictError(f"{run.name} is {run.status}. Only a finished run has a result. {kept}".strip())
+    if checkpoint is not None and checkpoint not in steps:
+        advice = kept or "Set keep_checkpoints in a recipe to have some kept after the run."
+        raise InputError(f"{run.name} has no checkpoint at step {checkpoint}. {advice}")
+
+
 def delete_run(store: Store, id_or_name: str) -> None:
-    """With its metrics, adapter, checkpoints and exports."""
+    """With its metrics, adapter, checkpoints, scorings and exports."""
     with store.write() as session:
         run = find_run(session, id_or_name)
-        exports = session.exec(select(Export).where(Export.run_id == run.id)).all()
+        others: list[Job] = [
+            *session.exec(select(Export).where(Export.run_id == run.id)),
+            *session.exec(select(Scoring).where(Scoring.run_id == run.id)),
+            *session.exec(select(Push).where(Push.run_id == run.id)),
+        ]
         if run.active:
             raise ConflictError(f"{run.name} is {run.status}. Stop it, then delete it.")
-        if any(export.active for export in exports):
-            raise ConflictError(f"{run.name} is being exported. Wait for that, then delete it.")
-        for job in (run, *exports):
+        if busy := next((job for job in others if job.active), None):
+            doing = {Export: "exported", Push: "pushed"}.get(type(busy), "scored")
+            raise ConflictError(f"{run.name} is being {doing}. Wait for that, then delete it.")
+        for job in (run, *others):
             history.forget(session, job)
         session.delete(run)
-    for folder in (adapters.cache_folder(store, run), *(store.folder(job).path for job in (run, *exports))):
+        if run.sweep_id and not session.exec(select(Run.id).where(Run.sweep_id == run.sweep_id)).first():
+            session.exec(delete(Sweep).where(col(Sweep.id) == run.sweep_id))
+    for folder in (adapters.cache_folder(store, run), *(store.folder(job).path for job in (run, *others))):
         shutil.rmtree(folder, ignore_errors=True)
     store.release_space()

@@ -1,5 +1,6 @@
 """What each kind of worker is given, and what becomes of its result."""
 
+import contextlib
 import shutil
 from pathlib import Path
 from typing import Any, cast
@@ -7,13 +8,42 @@ from typing import Any, cast
 from sqlmodel import Session, col, func, select
 
 from ..data.table import Table
-from ..job_folder import ExportFormat, ExportSpec, ImportSpec, PrepareSpec, Spec, TrainSpec
-from ..prepared import ExportReport, Prepared
+from ..job_folder import (
+    DEFAULT_QUANTISATION,
+    ChatSpec,
+    EvaluateSpec,
+    ExportFormat,
+    ExportSpec,
+    FetchSpec,
+    ImportSpec,
+    PrepareSpec,
+    PushSpec,
+    Quantisation,
+    Spec,
+    TrainSpec,
+)
+from ..prepared import ExportReport, Prepared, PushReport
 from ..store import adapters, history
 from ..store.database import Store, StoreError
-from ..store.tables import Dataset, Export, Job, Preparation, Preview, Run, Status
-from . import states
+from ..store.tables import (
+    Chat,
+    Dataset,
+    DataUser,
+    Export,
+    Fetch,
+    Job,
+    Preparation,
+    Preview,
+    Push,
+    Run,
+    Scoring,
+    Status,
+)
+from ..verdict import Verdict
+from . import chat, states
 from .datasets import table_folder
+from .exports import get_export
+from .runs import get_run, weights_folder
 
 RUNS_THAT_CORRECT_ESTIMATES = 5
 
@@ -40,12 +70,22 @@ def spec_for(store: Store, job: Job) -> Spec:
                 past_slowdowns=[] if card else _past_slowdowns(store),
                 device_busy=_device_is_busy(store),
             )
+        case Scoring():
+            source = weights_folder(store, get_run(store, job.run_id), job.checkpoint)
+            return EvaluateSpec(source=source, table=table_folder(store, job.dataset_id), answers=job.answers)
         case Export():
-            with store.read() as session:
-                run = session.get_one(Run, job.run_id)
             return ExportSpec(
-                source=adapters.result_folder(store, run), format=cast(ExportFormat, job.format)
+                source=weights_folder(store, get_run(store, job.run_id), job.checkpoint),
+                format=cast(ExportFormat, job.format),
+                quantisation=cast(Quantisation, job.quantisation or DEFAULT_QUANTISATION),
             )
+        case Push():
+            export = store.folder(get_export(store, job.export_id))
+            return PushSpec(export=export.path, repo=job.repo, private=job.private)
+        case Fetch():
+            return FetchSpec()
+        case Chat():
+            return ChatSpec(idle_seconds=chat.IDLE_SECONDS)
     raise AssertionError(job)
 
 
@@ -74,7 +114,7 @@ def _past_slowdowns(store: Store) -> list[float]:
     ][:RUNS_THAT_CORRECT_ESTIMATES]
 
 
-def check_datasets(session: Session, job: Preparation) -> None:
+def check_datasets(session: Session, job: DataUser) -> None:
     """Move a job on once its datasets are imported, and until then show their progress as its own."""
     for id in job.dataset_ids:
         dataset = session.get_one(Dataset, id)
@@ -86,7 +126,7 @@ def check_datasets(session: Session, job: Preparation) -> None:
         if dataset.status != Status.finished:
             states.end(session, job, dataset.status, dataset.error, dataset.bad_input)
             return
-    states.wait(session, job, "prepare")
+    states.wait(session, job, "evaluate" if isinstance(job, Scoring) else "prepare")
 
 
 def accept_result(store: Store, job: Job, result: dict[str, Any]) -> None:
@@ -100,7 +140,12 @@ def accept_result(store: Store, job: Job, result: dict[str, Any]) -> None:
                 _await_device(session, job, Prepared.model_validate(result))
                 return
             case Run():
-                job.result, job.method = result, result["method"]
+                _accept_training(session, job, result)
+            case Scoring():
+                job.verdict = Verdict.model_validate(result)
+            case Push():
+                report = PushReport.model_validate(result)
+                job.url, job.private = report.url, report.private
             case Dataset():
                 job.table = Table.model_validate(result)
             case Preview():
@@ -127,6 +172,17 @@ def _await_device(session: Session, run: Run, prepared: Prepared) -> None:
         states.end(session, run, Status.stopped)
 
 
+def _accept_training(session: Session, run: Run, result: dict[str, Any]) -> None:
+    run.method = result["method"]
+    run.result = {key: value for key, value in result.items() if key != "verdict"}
+    if result.get("verdict"):
+        run.verdict = verdict = Verdict.model_validate(result["verdict"])
+        run.verdict_outcome, run.verdict_sentence = verdict.conclusion, verdict.sentence
+    # The result may be an earlier step's weights, if those were the best.
+    losses = {row["step"]: row["loss"] for row in history.events_of(session, run, "evaluation")}
+    run.held_out_loss = losses.get(result.get("result_step"), run.held_out_loss)
+
+
 def _store_adapter(store: Store, run: Run) -> None:
     try:
         adapters.store_adapter(store, run)
@@ -138,7 +194,7 @@ def _store_adapter(store: Store, run: Run) -> None:
             states.warn(session, session.get_one(Run, run.id), text)
 
 
-def tidy(store: Store, job: Job) -> None:
+def tidy(store: Store, session: Session, job: Job) -> None:
     """Remove the files that a job no longer needs now that it has ended."""
     folder = store.folder(job)
     if isinstance(job, Dataset):
@@ -150,3 +206,9 @@ def tidy(store: Store, job: Job) -> None:
             shutil.rmtree(table_folder(store, job.id), ignore_errors=True)
     elif isinstance(job, Export) and not job.verified:
         shutil.rmtree(folder.result, ignore_errors=True)
+    elif isinstance(job, Chat):
+        # What a killed worker left.
+        for listening in history.events_of(session, job, "listening"):
+            with contextlib.suppress(OSError):
+                Path(listening["socket"]).unlink()
+                Path(listening["socket"]).parent.rmdir()

@@ -4,9 +4,9 @@ from sqlmodel import Session, col, select
 
 from ..errors import ConflictError, InputError, TuneloftError
 from ..store import history
-from ..store.tables import ACTIVE, JOB_TABLES, Job, Preparation, Run, Status, now
+from ..store.tables import ACTIVE, JOB_TABLES, Chat, DataUser, Job, Run, Status, now
 
-ON_DEVICE = ("train", "export")
+ON_DEVICE = ("train", "evaluate", "export", "chat")
 
 
 def active_jobs(session: Session) -> list[Job]:
@@ -19,9 +19,14 @@ def active_jobs(session: Session) -> list[Job]:
     return sorted(jobs, key=lambda job: job.queued_at)
 
 
-def users_of_dataset(session: Session, dataset_id: str) -> list[Preparation]:
+def users_of_dataset(session: Session, dataset_id: str) -> list[DataUser]:
     jobs = active_jobs(session)
-    return [job for job in jobs if isinstance(job, Preparation) and dataset_id in job.dataset_ids]
+    return [job for job in jobs if isinstance(job, DataUser) and dataset_id in job.dataset_ids]
+
+
+def rivals_of_chat(jobs: list[Job]) -> list[Job]:
+    """The jobs that the playground makes way for: those that have the device or wait for it."""
+    return [job for job in jobs if job.stage in ON_DEVICE and not isinstance(job, Chat)]
 
 
 def enqueue(session: Session, job: Job) -> None:
@@ -51,6 +56,7 @@ def request_stop(session: Session, job: Job) -> None:
         end(session, job, Status.stopped)
     elif not job.stopping:
         job.stopping = True
+        _close_socket(job)
         history.record_status(session, job)
 
 
@@ -79,3 +85,9 @@ def raise_unless_finished(job: Job) -> None:
 
 def _forget_worker(job: Job) -> None:
     job.launched_at = job.pid = job.process_started = job.ending = job.kill_at = job.progress = None
+    _close_socket(job)
+
+
+def _close_socket(job: Job) -> None:
+    if isinstance(job, Chat):
+        job.socket = None

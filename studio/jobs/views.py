@@ -1,5 +1,6 @@
 """Jobs as the JSON API and `--json` show them."""
 
+from datetime import datetime
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -10,8 +11,12 @@ from ..job_folder import ExportFormat
 from ..planning.plan import Note, Plan
 from ..prepared import Check, Prepared
 from ..recipe import Recipe
-from ..store.tables import Dataset, Export, JobState, Measurements, Preview, RunSummary
+from ..store.tables import Dataset, Export, JobState, Measurements, Preview, Push, RunSummary, Scoring
+from ..verdict import Verdict
+from .comparing import Comparison
+from .exports import AdapterEntry
 from .runs import RunHistory
+from .sweeps import Ranking
 
 
 class DatasetView(JobState):
@@ -30,6 +35,7 @@ class PreparedView(BaseModel):
     audit: Audit | None = None
     plan: Plan | None = None
     exports: list[ExportFormat] = []
+    export_limits: dict[ExportFormat, str] = {}
 
 
 def _flatten(prepared: Prepared | None) -> dict[str, Any]:
@@ -41,6 +47,7 @@ def _flatten(prepared: Prepared | None) -> dict[str, Any]:
         "audit": prepared.audit,
         "plan": prepared.plan,
         "exports": prepared.exports,
+        "export_limits": prepared.export_limits,
     }
 
 
@@ -67,6 +74,7 @@ class RunView(RunSummary, PreparedView):
     dataset_id: str
     engine: dict[str, Any] | None
     result: dict[str, Any] | None
+    verdict: Verdict | None
     evaluations: list[Evaluation]
     notes: list[Note]
     last_event_id: int
@@ -80,10 +88,91 @@ class RunView(RunSummary, PreparedView):
 class ExportView(JobState):
     run_id: str
     format: str
+    quantisation: str | None
+    checkpoint: int | None
     verified: bool
     checks: list[Check]
-    size_bytes: int | None
+    notes: list[str]
+    step: int | None = None
+    size_bytes: int | None = None
 
     @classmethod
     def of(cls, export: Export) -> Self:
-        return cls.model_validate(export, update=dict(export.report or {"checks": [], "size_bytes": None}))
+        report = {name: value for name, value in export.report or () if value is not None}
+        return cls.model_validate(export, update={"checks": [], "notes": [], **report})
+
+
+class AdapterView(BaseModel):
+    run: RunSummary
+    size_bytes: int
+    exports: list[ExportView]
+
+    @classmethod
+    def of(cls, entry: AdapterEntry) -> Self:
+        exports = [ExportView.of(export) for export in entry.exports]
+        return cls(run=RunSummary.model_validate(entry.run), size_bytes=entry.size_bytes, exports=exports)
+
+
+class PushView(JobState):
+    export_id: str
+    run_id: str
+    repo: str
+    private: bool
+    url: str | None
+
+    @classmethod
+    def of(cls, push: Push) -> Self:
+        return cls.model_validate(push)
+
+
+class ScoringView(JobState):
+    run_id: str
+    dataset_id: str
+    dataset_name: str
+    checkpoint: int | None
+    verdict: Verdict | None
+
+    @classmethod
+    def of(cls, scoring: Scoring) -> Self:
+        return cls.model_validate(scoring)
+
+
+class JudgedRun(RunSummary):
+    verdict: Verdict | None
+
+
+class ComparisonView(BaseModel):
+    runs: list[JudgedRun]
+    differences: dict[str, list[Any]]
+    caveat: str | None
+
+    @classmethod
+    def of(cls, comparison: Comparison) -> Self:
+        runs = [JudgedRun.model_validate(run) for run in comparison.runs]
+        return cls(runs=runs, differences=comparison.differences, caveat=comparison.caveat)
+
+
+class PlaceView(RunSummary):
+    rank: int | None
+    settings: dict[str, Any]
+
+
+class SweepSummary(BaseModel):
+    id: str
+    name: str
+    grid: dict[str, list[Any]]
+    created_at: datetime
+
+
+class SweepView(SweepSummary):
+    active: bool
+    runs: list[PlaceView]
+    caveat: str | None
+
+    @classmethod
+    def of(cls, ranking: Ranking) -> Self:
+        runs = [
+            PlaceView.model_validate(place.run, update={"rank": place.rank, "settings": place.settings})
+            for place in ranking.places
+        ]
+        return cls(**ranking.sweep.model_dump(), active=ranking.active, runs=runs, caveat=ranking.caveat)

@@ -38,12 +38,14 @@ Or run <code>tuneloft token</code> on that machine and paste what it prints.</p>
 </main>
 </html>"""
 COOKIE_SECONDS = 400 * 24 * 3600
+FOR_PROGRAMS = ("/api/", "/v1/")
 
 
 class AccessControl:
     def __init__(self, app: ASGIApp, home: Home, host_names: Collection[str]) -> None:
         self._app = app
         self._token = home.access_token()
+        self._chat_key = home.chat_key()
         self._host_names = {name.lower() for name in host_names}
         # Browsers share cookies between ports, so each home has a name of its own.
         self._cookie_name = "tuneloft_" + hashlib.sha256(bytes(home.root)).hexdigest()[:8]
@@ -77,7 +79,7 @@ class AccessControl:
             return refuse(request, 403, "This request came from another site. Open the studio itself.")
         if path == "/api/health":
             return None
-        if request.method == "GET" and not path.startswith("/api/") and "token" in request.query_params:
+        if request.method == "GET" and not path.startswith(FOR_PROGRAMS) and "token" in request.query_params:
             return self._sign_in(request)
         if self._is_signed_in(request):
             return None
@@ -99,7 +101,8 @@ class AccessControl:
     def _is_signed_in(self, request: Request) -> bool:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
-            return _same(token.strip(), self._token)
+            may_chat = inner_path(request).startswith("/v1/") and _same(token.strip(), self._chat_key)
+            return may_chat or _same(token.strip(), self._token)
         return _same(request.cookies.get(self._cookie_name, ""), self._cookie)
 
     def _sign_in(self, request: Request) -> Response:
@@ -121,7 +124,11 @@ class AccessControl:
         return response
 
     def _ask_to_sign_in(self, request: Request) -> Response:
-        if inner_path(request).startswith("/api/"):
+        if inner_path(request).startswith("/v1/"):
+            response = refuse(
+                request, 401, "The API key is missing or wrong. `tuneloft token --chat` prints it."
+            )
+        elif inner_path(request).startswith("/api/"):
             advice = "Send the header `Authorization: Bearer TOKEN`. `tuneloft token` prints the token."
             response = refuse(request, 401, f"The access token is missing or wrong. {advice}")
         else:

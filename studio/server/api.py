@@ -1,20 +1,16 @@
 """The JSON API. Each route parses, calls an operation in `jobs`, and shows the result."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Annotated, Any
-from urllib.parse import quote
 
 from fastapi import APIRouter, Body, Header, Query, Request, UploadFile
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from pydantic import BaseModel, WithJsonSchema
 from sse_starlette import EventSourceResponse
 
 from .. import __version__
-from ..job_folder import ExportFormat
-from ..jobs import datasets, exports, hub_token, previews, runs, states
-from ..jobs.views import DatasetView, ExportView, MetricView, PreviewView, RunView
+from ..jobs import datasets, hub_token, previews, runs, states
+from ..jobs.views import DatasetView, MetricView, PreviewView, RunView
 from ..recipe import Name, Recipe, parse_recipe
 from ..store.database import Store
 from ..store.tables import Dataset, Job, Run, RunSummary
@@ -65,7 +61,7 @@ async def import_dataset(
 
 
 async def _imported(request: Request, store: Store, dataset: Dataset) -> DatasetView:
-    await _feed(request).until_ended(dataset)
+    await feed_of(request).until_ended(dataset)
     dataset = await run_in_threadpool(datasets.get_dataset, store, dataset.id)
     states.raise_unless_finished(dataset)
     return DatasetView.of(dataset)
@@ -97,7 +93,7 @@ async def plan(
 ) -> PreviewView:
     preview = await run_in_threadpool(previews.start_preview, store, parse_recipe(recipe), card, fresh=True)
     if wait:
-        await _feed(request).until_ended(preview)
+        await feed_of(request).until_ended(preview)
         preview = await run_in_threadpool(previews.get_preview, store, preview.id)
         states.raise_unless_finished(preview)
     return PreviewView.of(preview)
@@ -151,10 +147,10 @@ def _stream(request: Request, job: Job, after: int) -> Response:
     if not job.active and after >= job.last_event_id:
         # The one answer after which a browser does not connect again.
         return Response(status_code=204)
-    return EventSourceResponse(_feed(request).events(job, after), sep="\n")
+    return EventSourceResponse(feed_of(request).events(job, after), sep="\n")
 
 
-def _feed(request: Request) -> Feed:
+def feed_of(request: Request) -> Feed:
     feed: Feed = request.app.state.feed
     return feed
 
@@ -184,52 +180,6 @@ def delete_run(store: TheStore, id: str) -> None:
     runs.delete_run(store, id)
 
 
-@router.post("/runs/{id}/exports")
-def start_export(store: TheStore, id: str, format: Annotated[ExportFormat, Body(embed=True)]) -> ExportView:
-    return ExportView.of(exports.start_export(store, id, format))
-
-
-@router.get("/runs/{id}/exports")
-def list_exports(store: TheStore, id: str) -> list[ExportView]:
-    return [ExportView.of(export) for export in exports.list_exports(store, id)]
-
-
-@router.get("/exports/{id}")
-def get_export(store: TheStore, id: str) -> ExportView:
-    return ExportView.of(exports.get_export(store, id))
-
-
-@router.get(
-    "/exports/{id}/download", response_class=Response, responses={200: {"content": {"application/zip": {}}}}
-)
-def download_export(store: TheStore, id: str) -> Response:
-    name, archive = exports.zip_export(store, id)
-    headers = {
-        "Content-Length": str(len(archive)),
-        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}",
-        # Or nginx would spool the whole of it to its own disk.
-        "X-Accel-Buffering": "no",
-    }
-    return StreamingResponse(_in_blocks(archive), media_type="application/zip", headers=headers)
-
-
-def _in_blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Each item costs a hop between threads, and the zip's pieces are only 64 KiB."""
-    remaining = iter(pieces)
-    while block := list(islice(remaining, 32)):
-        yield b"".join(block)
-
-
-@router.post("/exports/{id}/stop")
-def stop_export(store: TheStore, id: str) -> ExportView:
-    return ExportView.of(exports.stop_export(store, id))
-
-
-@router.delete("/exports/{id}", status_code=204)
-def delete_export(store: TheStore, id: str) -> None:
-    exports.delete_export(store, id)
-
-
 @router.get("/hub-token")
 def has_hub_token(store: TheStore) -> dict[str, bool]:
     return {"saved": hub_token.has_hub_token(store)}
@@ -238,3 +188,13 @@ def has_hub_token(store: TheStore) -> dict[str, bool]:
 @router.put("/hub-token", status_code=204)
 def save_hub_token(store: TheStore, token: Annotated[str, Body(embed=True)]) -> None:
     hub_token.save_hub_token(store, token)
+
+
+@router.get("/wandb-key")
+def has_wandb_key(store: TheStore) -> dict[str, bool]:
+    return {"saved": hub_token.has_wandb_key(store)}
+
+
+@router.put("/wandb-key", status_code=204)
+def save_wandb_key(store: TheStore, key: Annotated[str, Body(embed=True)]) -> None:
+    hub_token.save_wandb_key(store, key)

@@ -11,13 +11,10 @@ from fastapi.staticfiles import StaticFiles
 from .. import __version__
 from ..jobs.dispatcher import Dispatcher
 from ..store.database import Store
-from . import api, pages
+from . import api, chat_api, exports_api, openai_api, pages, results_api
 from .access import AccessControl
-from .failures import translate_errors
+from .failures import BodyLimit, translate_errors
 from .streams import Feed
-
-# For every route that does not take a file.
-MAX_BODY_BYTES = 2 * 2**20
 
 
 def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
@@ -39,13 +36,14 @@ def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
         # These two pages load their scripts from other hosts.
         docs_url=None,
         redoc_url=None,
-        max_body_size=MAX_BODY_BYTES,
     )
     app.state.store = store
-    app.include_router(api.router)
+    for routes in (api, results_api, exports_api, chat_api, openai_api):
+        app.include_router(routes.router)
     app.include_router(pages.router, include_in_schema=False)
     for name in ("static", "vendor"):
         app.mount(f"/{name}", StaticFiles(directory=str(files("tuneloft.web") / name)), name=name)
+    app.add_middleware(BodyLimit)
     app.add_middleware(AccessControl, home=store.home, host_names=host_names)
     translate_errors(app)
     return app

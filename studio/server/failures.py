@@ -1,4 +1,4 @@
-"""The one place where errors become responses: JSON under /api, a page elsewhere."""
+"""The one place where errors become responses: JSON under /api, OpenAI's under /v1, else a page."""
 
 import errno
 from typing import Any
@@ -8,12 +8,25 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import MAX_BODY_SIZE_SCOPE_KEY, RequestBodyLimitMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..errors import ConflictError, InputError, NotFoundError, TuneloftError
+from ..data import limits
+from ..errors import ConflictError, DeviceBusyError, InputError, NotFoundError, TuneloftError
 from ..recipe import RecipeError
 from .pages import error_page
 
-STATUSES = {RecipeError: 422, NotFoundError: 404, ConflictError: 409, InputError: 400, TuneloftError: 500}
+STATUSES = {
+    RecipeError: 422,
+    NotFoundError: 404,
+    ConflictError: 409,
+    InputError: 400,
+    DeviceBusyError: 503,
+    TuneloftError: 500,
+}
+OPENAI_CODES = {401: "invalid_api_key", 503: "device_busy"}
+# For every route that does not take a file.
+MAX_BODY_BYTES = 2 * 2**20
 
 
 class Failure(BaseModel):
@@ -28,17 +41,61 @@ def inner_path(request: Request) -> str:
     return path.removeprefix(request.scope.get("root_path", ""))
 
 
+def status_of(error: TuneloftError) -> int:
+    return next(status for kind, status in STATUSES.items() if isinstance(error, kind))
+
+
+def openai_error(status: int, message: str, param: str | None = None) -> dict[str, Any]:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": OPENAI_CODES.get(status)}}
+
+
 def refuse(request: Request, status: int, message: str, problems: dict[str, str] | None = None) -> Response:
+    if inner_path(request).startswith("/v1/"):
+        status = 400 if status == 422 else status
+        document = openai_error(status, message, next(iter(problems or {}), None))
+        # OpenAI's clients would repeat a 409 or a 503 in silence, and here that changes nothing.
+        return JSONResponse(document, status, {"X-Should-Retry": "false"})
     if not inner_path(request).startswith("/api/"):
         return error_page(request, status, message)
     return JSONResponse(Failure(detail=message, problems=problems or {}).model_dump(), status)
 
 
+class BodyLimit:
+    """Starlette's limit on a request's size, whose own answer names neither the limit nor the fix."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = RequestBodyLimitMiddleware(app, max_body_size=MAX_BODY_BYTES)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        explained = False
+
+        async def send_explained(message: Message) -> None:
+            nonlocal explained
+            if message.get("status") == 413:
+                explained = True
+                text = _too_large(scope[MAX_BODY_SIZE_SCOPE_KEY])
+                await refuse(Request(scope), 413, text)(scope, receive, send)
+            elif not explained:
+                await send(message)
+
+        await self._app(scope, receive, send_explained)
+
+
+def _too_large(limit: int) -> str:
+    if limit > MAX_BODY_BYTES:
+        return f"The file is over the limit of {limits.MAX_UPLOAD_BYTES >> 30} GB. Upload a part of it."
+    return (
+        f"The request is over the limit of {limit >> 20} MiB. Shorten its text. "
+        "Rows belong in a dataset, which is uploaded by itself."
+    )
+
+
 def translate_errors(app: FastAPI) -> None:
     @app.exception_handler(TuneloftError)
     def ours(request: Request, error: TuneloftError) -> Response:
-        status = next(status for kind, status in STATUSES.items() if isinstance(error, kind))
-        return refuse(request, status, str(error), error.problems if isinstance(error, RecipeError) else None)
+        problems = error.problems if isinstance(error, RecipeError) else None
+        return refuse(request, status_of(error), str(error), problems)
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
@@ -64,6 +121,7 @@ def translate_errors(app: FastAPI) -> None:
 def _explain(mistake: dict[str, Any]) -> tuple[str, str]:
     if mistake["type"] == "json_invalid":
         return "body", f"This is not valid JSON: {mistake['ctx']['error']}."
-    if mistake["type"] == "dict_type":
+    if mistake["type"] in ("dict_type", "model_attributes_type") and len(mistake["loc"]) == 1:
         return "body", "Send a JSON object, with the header `Content-Type: application/json`."
-    return str(mistake["loc"][-1]), mistake["msg"] + "."
+    # The place is where in the request, then the field, then where in its value.
+    return str(mistake["loc"][:2][-1]), mistake["msg"].removeprefix("Value error, ") + "."

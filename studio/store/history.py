@@ -11,7 +11,7 @@ from .database import Store
 from .tables import Event, Job, Measurements, Metric, Run
 
 # How many of the newest events of a kind are worth replaying. Other kinds are all kept.
-KEPT = {"status": 1, "progress": 1, "checkpoint": 1, "log": 200}
+KEPT = {"status": 1, "progress": 1, "checkpoint": 1, "samples": 1, "log": 200}
 MEASURED = list(Measurements.model_fields)
 METRICS = Metric.metadata.tables["metric"]
 
@@ -55,7 +55,8 @@ def record_evaluation(session: Session, run: Run, data: dict[str, Any]) -> None:
 
 def rewind(session: Session, run: Run, step: int) -> None:
     session.exec(delete(Metric).where(col(Metric.run_id) == run.id, col(Metric.step) > step))
-    session.exec(delete(Event).where(*_evaluations_of(run), _step_of_event() > step))
+    of_a_step = col(Event.kind).in_(["evaluation", "samples"])
+    session.exec(delete(Event).where(col(Event.job_id) == run.id, of_a_step, _step_of_event() > step))
     record(session, run, "rewind", {"step": step})
     newest = select(Metric.loss).where(Metric.run_id == run.id).order_by(col(Metric.event_id).desc())
     measured = events_of(session, run, "evaluation")

@@ -1,4 +1,4 @@
-"""The record: datasets, runs, their metrics and adapters, and exports.
+"""The record: datasets, runs, their metrics and adapters, and the other jobs.
 
 A change here needs a migration (see `migrations/__init__.py`). So does a new required field in a model
 that a column holds as JSON.
@@ -16,6 +16,7 @@ from sqlmodel import Field, SQLModel
 from ..data.table import Table
 from ..prepared import ExportReport, Prepared
 from ..recipe import Recipe
+from ..verdict import Verdict
 
 
 class Status(StrEnum):
@@ -66,7 +67,7 @@ class JobState(SQLModel):
 
     id: str = Field(default_factory=new_id, primary_key=True)
     status: Status = Field(default=Status.queued, sa_type=_STATUS, index=True)
-    # The kind of worker that is at work or comes next: import, prepare, train or export.
+    # The kind of worker that is at work or comes next, as `job_folder` names them.
     stage: str
     stopping: bool = False
     pid: int | None = None
@@ -115,12 +116,21 @@ class Dataset(Job, table=True):
     table: Table | None = Field(default=None, sa_type=_holding(Table))
 
 
-class Preparation(Job):
-    """A recipe on its way to an audit and a plan."""
+class DataUser(Job):
+    """A job that waits for its datasets to be imported."""
 
     stage: str = "import"
-    recipe: Recipe = Field(sa_type=_holding(Recipe))
     dataset_id: str
+
+    @property
+    def dataset_ids(self) -> list[str]:
+        return [self.dataset_id]
+
+
+class Preparation(DataUser):
+    """A recipe on its way to an audit and a plan."""
+
+    recipe: Recipe = Field(sa_type=_holding(Recipe))
     eval_dataset_id: str | None = None
     prepared: Prepared | None = Field(default=None, sa_type=_holding(Prepared))
 
@@ -147,6 +157,10 @@ class RunSummary(JobState):
     loss: float | None = None
     held_out_loss: float | None = None
     seconds_left: float | None = None
+    sweep_id: str | None = Field(default=None, index=True)
+    # The verdict's conclusion and sentence, so that a list need not read whole verdicts.
+    verdict_outcome: str | None = None
+    verdict_sentence: str | None = None
 
 
 class Run(RunSummary, Preparation, table=True):
@@ -160,12 +174,40 @@ class Run(RunSummary, Preparation, table=True):
     result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     # Set last: until then the adapter's rows do not count.
     adapter_stored: bool = False
+    verdict: Verdict | None = Field(default=None, sa_type=_holding(Verdict))
+
+
+class Sweep(SQLModel, table=True):
+    """Runs that were queued together, one for each combination in a grid."""
+
+    id: str = Field(default_factory=new_id, primary_key=True)
+    name: str
+    # The values of each setting that varies.
+    grid: dict[str, list[Any]] = Field(sa_type=JSON)
+    start_key: str | None = Field(default=None, unique=True)
+    created_at: datetime = Field(default_factory=now)
+
+
+class Scoring(DataUser, table=True):
+    """A verdict on a run from another dataset than its own."""
+
+    run_id: str = Field(foreign_key="run.id", ondelete="CASCADE", index=True)
+    dataset_name: str
+    # The step of a kept checkpoint, or None for the run's result.
+    checkpoint: int | None = None
+    # Rows that both models answer, or None for all.
+    answers: int | None = None
+    verdict: Verdict | None = Field(default=None, sa_type=_holding(Verdict))
 
 
 class Export(Job, table=True):
     stage: str = "export"
     run_id: str = Field(foreign_key="run.id", ondelete="CASCADE", index=True)
     format: str
+    # For GGUF alone.
+    quantisation: str | None = None
+    # The step of a kept checkpoint, or None for the run's result.
+    checkpoint: int | None = None
     report: ExportReport | None = Field(default=None, sa_type=_holding(ExportReport))
 
     @property
@@ -173,7 +215,32 @@ class Export(Job, table=True):
         return self.report is not None and self.report.verified
 
 
-JOB_TABLES: tuple[type[Job], ...] = (Dataset, Preview, Run, Export)
+class Push(Job, table=True):
+    """An upload to the Hub. It stays on record after its export is deleted."""
+
+    stage: str = "push"
+    export_id: str
+    run_id: str = Field(foreign_key="run.id", ondelete="CASCADE", index=True)
+    repo: str
+    private: bool
+    url: str | None = None
+
+
+class Fetch(Job, table=True):
+    """The download of llama.cpp. There is one row."""
+
+    stage: str = "fetch"
+
+
+class Chat(Job, table=True):
+    """The playground's worker. There is one row."""
+
+    stage: str = "chat"
+    # Set for as long as it takes questions.
+    socket: str | None = None
+
+
+JOB_TABLES: tuple[type[Job], ...] = (Dataset, Preview, Run, Scoring, Export, Push, Fetch, Chat)
 
 
 class Measurements(SQLModel):

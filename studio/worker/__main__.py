@@ -18,6 +18,7 @@ MODULES = {
     "import": ".importing",
     "prepare": ".preparing",
     "train": ".training",
+    "evaluate": ".evaluating",
     "export": ".exporting",
     "push": ".pushing",
     "fetch": ".fetching",

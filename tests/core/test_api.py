@@ -203,7 +203,7 @@ def test_every_route_is_in_the_manual(studio):
     paths = studio.client.get("/api/openapi.json").json()["paths"]
 
     routes = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
-    assert routes == set(re.findall(r"`([A-Z]+ /api/[^`]*)`", manual))
+    assert routes == set(re.findall(r"`([A-Z]+ /(?:api|v1)/[^`]*)`", manual))
 
 
 def test_killing_the_server_loses_and_doubles_nothing(tmp_path, rows_file):

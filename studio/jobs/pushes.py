@@ -1,0 +1,56 @@
+"""Uploads of verified exports to the Hub."""
+
+from sqlmodel import Session, col, select
+
+from ..errors import InputError, NotFoundError
+from ..store.database import Store
+from ..store.tables import Push
+from . import states
+from .exports import get_export, verified_folder
+from .runs import find_run
+
+MAX_REPO_NAME = 200
+
+
+def start_push(store: Store, export_id: str, repo: str, private: bool = True) -> Push:
+    """The same push, if it is still under way, is given back."""
+    repo = repo.strip()
+    if not repo or len(repo) > MAX_REPO_NAME or not repo.isprintable():
+        raise InputError("Name the repository to push to, as in your-name/my-model.")
+    export = get_export(store, export_id)
+    verified_folder(store, export)
+    same = {"export_id": export.id, "run_id": export.run_id, "repo": repo, "private": private}
+    with store.write() as session:
+        find_run(session, export.run_id)
+        for earlier in session.exec(select(Push).filter_by(**same)):
+            if earlier.active:
+                return earlier
+        push = Push.model_validate(same)
+        states.enqueue(session, push)
+    return push
+
+
+def get_push(store: Store, id: str) -> Push:
+    with store.read() as session:
+        return _find(session, id)
+
+
+def _find(session: Session, id: str) -> Push:
+    if push := session.get(Push, id):
+        return push
+    raise NotFoundError(f"There is no push {id}. Its run may have been deleted.")
+
+
+def list_pushes(store: Store, run_id_or_name: str) -> list[Push]:
+    """Newest first."""
+    with store.read() as session:
+        ours = select(Push).where(Push.run_id == find_run(session, run_id_or_name).id)
+        return list(session.exec(ours.order_by(col(Push.created_at).desc())))
+
+
+def stop_push(store: Store, id: str) -> Push:
+    with store.write() as session:
+        push = _find(session, id)
+        if push.active:
+            states.request_stop(session, push)
+    return push
