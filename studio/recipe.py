@@ -278,7 +278,10 @@ def _explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def load_recipe(path: Path) -> Recipe:
-    """Read a YAML recipe. Paths in it are looked for beside the file, then in the working directory."""
+    return locate_files(parse_recipe(read_settings(path)), path)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise InputError(f"{path} is over 1 MB, too large for a recipe. Name the data under `dataset:`.")
@@ -291,7 +294,11 @@ def load_recipe(path: Path) -> Recipe:
         raise InputError(
             f"{path} holds no settings. A recipe needs the lines `model: ...` and `dataset: ...`."
         )
-    recipe = parse_recipe(values)
+    return values
+
+
+def locate_files(recipe: Recipe, path: Path) -> Recipe:
+    """Paths in a recipe are looked for beside its file, then in the working directory."""
     located = {}
     for field in ("model", "dataset", "eval_dataset"):
         if name := getattr(recipe, field):

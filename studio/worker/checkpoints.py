@@ -2,30 +2,74 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from ..planning.costs import KEPT_CHECKPOINTS
 
+# Needed only to train on from a checkpoint, and most of its size.
+TRAINING_STATE = ("*.pt", "*.pth", "trainer_state.json", "trainable.safetensors")
+
+
+def kept_steps(folder: Path) -> list[int]:
+    """Each `step-N` in the folder can be exported and evaluated like a result."""
+    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("step-*"))
+
+
+class Best(BaseModel):
+    step: int
+    loss: float
+
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, keep: int) -> None:
+        """`keep` is how many outlast the run."""
+        self._folder, self._keep = folder, keep
         self.unfinished = folder / "unfinished"
         shutil.rmtree(self.unfinished, ignore_errors=True)
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name.removeprefix("step-")) for path in self._folder.glob("step-*"))
+        return kept_steps(self._folder)
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
     def publish(self, written: Path, step: int) -> None:
         move_into_place(written, self.path(step))
-        for old in self.steps()[:-KEPT_CHECKPOINTS]:
+        for old in self.steps()[: -max(KEPT_CHECKPOINTS, self._keep)]:
             shutil.rmtree(self.path(old))
 
-    def clear(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+    def best(self) -> Best | None:
+        found = (
+            Best.model_validate_json(path.read_bytes()) for path in self._folder.glob("best-*/best.json")
+        )
+        return min(found, key=lambda best: best.loss, default=None)
+
+    def best_path(self, best: Best) -> Path:
+        return self._folder / f"best-{best.step}"
+
+    def offer_best(self, offered: Best, save_weights: Callable[[Path], None]) -> Best:
+        """Returns the best so far. Its weights are kept apart from the checkpoints, which come and go."""
+        if (before := self.best()) and before.loss <= offered.loss:
+            return before
+        written = self.unfinished / "best"
+        written.mkdir(parents=True)
+        save_weights(written)
+        (written / "best.json").write_text(offered.model_dump_json(), encoding="utf-8")
+        move_into_place(written, self.best_path(offered))
+        if before and before.step != offered.step:
+            shutil.rmtree(self.best_path(before))
+        return offered
+
+    def tidy(self) -> None:
+        """Once the result is safe."""
+        kept = [self.path(step) for step in self.steps()[::-1][: self._keep]]
+        for path in set(self._folder.glob("*")).difference(kept) if kept else [self._folder]:
+            shutil.rmtree(path, ignore_errors=True)
+        for file in [file for path in kept for pattern in TRAINING_STATE for file in path.glob(pattern)]:
+            file.unlink()
 
 
 def move_into_place(written: Path, target: Path) -> None:

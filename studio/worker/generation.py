@@ -4,6 +4,7 @@ It calls only the model's forward pass. `generate` would apply the publisher's s
 Unsloth's version of it also changes the model's mode and compiles.
 """
 
+from collections import abc
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class Generator:
 
     def stream(
         self, prompts: Sequence[Sequence[int]], max_tokens: int, sampling: Sampling = GREEDY
-    ) -> Iterator[dict[int, int]]:
+    ) -> abc.Generator[dict[int, int], None, None]:
         """For each step, the new token of every unfinished prompt, by its place. Stop tokens are included.
 
         Gradients are off until the iterator ends or is closed.

@@ -16,6 +16,8 @@ class Probe(BaseModel):
     """A row, and log-probabilities of a few candidate tokens at each of its last positions."""
 
     ids: list[int]
+    # Where the last answer starts. 0 when every token is trained.
+    prompt_length: int = 0
     candidates: list[list[int]]
     base: list[list[float]]
     trained: list[list[float]]
@@ -33,6 +35,8 @@ class Manifest(BaseModel):
     # The first ends an answer; others end tool calls.
     stop_token_ids: list[int]
     chat_template: str | None
+    # None where the template has no thinking mode.
+    thinking: bool | None = None
     data_checksum: str
     # The modules that were held in 4 bits.
     quantised: list[str]

@@ -16,6 +16,7 @@ from ..planning.plan import Note, Plan
 from ..recipe import Recipe
 from .meter import Meter
 from .reporting import announce, tell
+from .tracking import Tracking
 
 CHECKPOINT_SECONDS = 300
 # fp16's scaler finds its scale by overflowing, and skips those steps. This many in a row is no search.
@@ -30,15 +31,18 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         plan: Plan,
         meter: Meter,
         adviser: Adviser,
+        tracking: Tracking,
         start_engine: Callable[[], object],
         held_out_loss: Callable[[], float | None],
+        after_evaluation: Callable[[int, float], bool],
         publish_checkpoint: Callable[[Path, int], None],
     ) -> None:
+        """`after_evaluation` follows those between the first step and the last. True ends the training."""
         self._folder, self._recipe, self._plan = folder, recipe, plan
-        self._meter, self._adviser = meter, adviser
+        self._meter, self._adviser, self._tracking = meter, adviser, tracking
         self._start_engine, self._held_out_loss = start_engine, held_out_loss
-        self._publish_checkpoint = publish_checkpoint
-        self._stop_requested = False
+        self._after_evaluation, self._publish_checkpoint = after_evaluation, publish_checkpoint
+        self.stop_requested = self.ended_early = False
         self._skipped_steps = 0
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
 
@@ -61,15 +65,9 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         step, total, loss = state.global_step, state.max_steps, logs["loss"]
         grad_norm = self._checked_grad_norm(step, loss, logs["grad_norm"])
         figures = self._meter.step_done(step)
-        self._folder.emit(
-            "metric",
-            step=step,
-            total_steps=total,
-            loss=loss,
-            learning_rate=logs["learning_rate"],
-            grad_norm=grad_norm,
-            **figures,
-        )
+        learning = {"loss": loss, "learning_rate": logs["learning_rate"], "grad_norm": grad_norm}
+        self._folder.emit("metric", step=step, total_steps=total, **learning, **figures)
+        self._tracking.log(step, "train", {**learning, **figures})
         for note in self._adviser.after_step(step, loss, figures["tokens_per_second"]):
             tell(self._folder, note)
         if step % self._plan.learning.eval_steps == 0 or step == total:
@@ -77,8 +75,8 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
 
         every = self._recipe.checkpoint_steps
         due = step % every == 0 if every else time.monotonic() > self._next_checkpoint
-        control.should_save = step < total and (due or self._stop_requested)
-        control.should_training_stop |= self._stop_requested and control.should_save
+        control.should_save = step < total and not self.ended_early and (due or self.stop_requested)
+        control.should_training_stop |= self.ended_early or (self.stop_requested and control.should_save)
         self._saving_since = time.monotonic()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -91,7 +89,7 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         self._meter.restart()
 
     def _request_stop(self, *_: object) -> None:
-        self._stop_requested = True
+        self.stop_requested = True
 
     def _evaluate(self, step: int) -> None:
         began = time.perf_counter()
@@ -100,10 +98,13 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
             if not math.isfinite(loss):
                 raise self._diverged(step, "held-out loss")
             self._folder.emit("evaluation", step=step, loss=loss)
+            self._tracking.log(step, "held_out", {"loss": loss})
             print(f"Step {step}: held-out loss {loss:.4f}", flush=True)
             for note in self._adviser.after_evaluation(step, loss):
                 tell(self._folder, note)
         self._meter.evaluation_seconds = time.perf_counter() - began
+        if loss is not None and 0 < step < self._plan.learning.total_steps:
+            self.ended_early = self._after_evaluation(step, loss)
         self._meter.restart()
 
     def _checked_grad_norm(self, step: int, loss: float, grad_norm: float) -> float | None:

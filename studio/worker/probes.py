@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from .engine import Row, autocast, uncompiled
+from .engine import Row
+from .generation import inference
 from .manifest import Probe
 
 ROWS = 4
@@ -24,7 +25,16 @@ def make_probes(model: Any, dtype: torch.dtype, rows: Sequence[Row]) -> list[Pro
         actual = torch.tensor(ids[-len(scores) :])[:, None]
         candidates = torch.cat([scores.topk(CANDIDATES - 1).indices, actual], dim=1)
         base = scores.gather(1, candidates).tolist()
-        probes.append(Probe(ids=ids, candidates=candidates.tolist(), base=base, trained=base))
+        starts = [place for place in range(2, len(ids)) if row.mask[place] and not row.mask[place - 1]]
+        probes.append(
+            Probe(
+                ids=ids,
+                prompt_length=max(starts, default=0),
+                candidates=candidates.tolist(),
+                base=base,
+                trained=base,
+            )
+        )
     return probes
 
 
@@ -33,11 +43,8 @@ def measure(model: Any, dtype: torch.dtype, probe: Probe) -> list[list[float]]:
 
 
 def _log_probabilities(model: Any, dtype: torch.dtype, ids: list[int]) -> torch.Tensor:
-    was_training = model.training
-    model.eval()
-    with torch.no_grad(), uncompiled(), autocast(model.device, dtype):
+    with inference(model, dtype):
         inputs = torch.tensor([ids[:-1]], device=model.device)
         logits: torch.Tensor = model(input_ids=inputs, use_cache=False, logits_to_keep=POSITIONS).logits
-    model.train(was_training)
     # The floor keeps tokens that both models rule out from dominating a comparison.
     return logits[0, -POSITIONS:].float().log_softmax(-1).nan_to_num(-30).clamp(min=-30).cpu()

@@ -53,6 +53,7 @@ class Job:
         (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         import_file(folder / "rows.jsonl", folder / "table")
         defaults = {"max_steps": 4, "batch_size": 4, "learning_rate": 0.01, "holdout": 0.1, "eval_steps": 100}
+        defaults |= {"verdict_answers": 0, "sample_answers": 0}
         if start:
             shutil.copytree(start.folder.result, self.folder.start)
             defaults["start_from"] = "earlier"

@@ -1,0 +1,1 @@
+"""Base against tuned: the rows, the measures, the statistics and the words."""

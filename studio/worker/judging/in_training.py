@@ -1,0 +1,164 @@
+"""The verdict and the sample answers of a train job, on the model that it has loaded. Neither can fail it."""
+
+import time
+import traceback
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+import torch
+
+from ...errors import TuneloftError
+from ...job_folder import JobFolder
+from ...planning.plan import Note
+from ...recipe import Recipe
+from ...units import duration
+from ...verdict import ANSWERS, Verdict
+from ..manifest import write_whole
+from ..reporting import Stopped, progress_reporter, tell
+from .examiner import Examiner, Measurements
+from .held_out import HeldOut
+from .report import write_report
+
+MOST_ROWS = 1000
+# Both models' answers together take this share of the training time, or these seconds if that is more.
+ANSWER_SHARE, LEAST_ANSWER_SECONDS = 0.1, 30
+SAMPLE_SHARE, SAMPLE_TOKENS, SAMPLE_SECONDS, SAMPLE_CHARACTERS = 0.02, 48, 60, 400
+SCORE_IT_LATER = "Evaluate the run on a dataset, on its page or with `tuneloft eval`."
+
+
+class Judge:
+    def __init__(
+        self,
+        folder: JobFolder,
+        recipe: Recipe,
+        model: Any,
+        tokenizer: Any,
+        dtype: torch.dtype,
+        stop_requested: Callable[[], bool],
+    ) -> None:
+        self._folder, self._recipe, self._model, self._dtype = folder, recipe, model, dtype
+        self._stop_requested, self._report = stop_requested, progress_reporter(folder)
+        self._held_out = HeldOut(folder.data, tokenizer, recipe, max(MOST_ROWS, recipe.verdict_answers or 0))
+        self._base_file = (folder.path / ANSWERS).with_name("base.json")
+        self._next_samples = 0.0 if recipe.sample_answers else inf
+        self._trouble = ""
+
+    def keep_the_base(self, predicted_seconds: float) -> None:
+        """Full tuning overwrites the base model, so it is measured first and kept on disk for a resume."""
+        if self._base_file.exists():
+            return
+        try:
+            examiner = self._examiner()
+            base = examiner.score("base")
+            self._answer(examiner, "base", base, self._recipe.verdict_answers, self._share(predicted_seconds))
+            self._base_file.parent.mkdir(exist_ok=True)
+            write_whole(self._base_file, base)
+        except Exception as error:
+            self._warn(f"The base model could not be measured ({_cause(error)}). Training goes on.")
+
+    def show_samples(self, step: int) -> None:
+        began = time.monotonic()
+        if began < self._next_samples:
+            return
+        try:
+            if questions := self._held_out.questions[: self._recipe.sample_answers]:
+                limit = min(SAMPLE_TOKENS, self._held_out.answer_limit)
+                replies = self._examiner().replies(questions, limit, began + SAMPLE_SECONDS, self._heed_stop)
+                samples = [
+                    {
+                        "row": question.row,
+                        "prompt": _shortened(question.messages[-1].get("content") or ""),
+                        "reference": _shortened(question.reference),
+                        "answer": _shortened(reply.text + ("" if reply.stopped else "…")),
+                    }
+                    for question, reply in zip(questions, replies, strict=False)
+                ]
+                self._folder.emit("samples", step=step, samples=samples)
+            self._next_samples = began + (time.monotonic() - began) / SAMPLE_SHARE
+        except Stopped:  # The monitor has heard it too, and saves a checkpoint.
+            return
+        except Exception as error:
+            self._next_samples = inf
+            tell(self._folder, Note(text=f"There will be no more sample answers ({_cause(error)})."))
+
+    def verdict(self, training_seconds: float) -> Verdict | None:
+        try:
+            verdict = self._judge(training_seconds)
+        except Stopped:
+            tell(self._folder, Note(text=f"The verdict was skipped. The result is saved. {SCORE_IT_LATER}"))
+        except Exception as error:
+            self._warn(f"There is no verdict ({_cause(error)}). The result is saved. {SCORE_IT_LATER}")
+        else:
+            print(verdict.sentence, verdict.coverage, *verdict.warnings, sep="\n", flush=True)
+            return verdict
+        return None
+
+    def _judge(self, training_seconds: float) -> Verdict:
+        examiner, wanted = self._examiner(), self._recipe.verdict_answers
+        seconds, has_adapter = self._share(training_seconds), hasattr(self._model, "peft_config")
+        if has_adapter:
+            with self._model.disable_adapter():
+                base = examiner.score("base")
+        elif self._base_file.exists():
+            base = Measurements.model_validate_json(self._base_file.read_bytes())
+        else:
+            raise TuneloftError("the base model was not measured before training")
+        tuned = examiner.score("tuned")
+        try:
+            if has_adapter:
+                with self._model.disable_adapter():
+                    self._answer(examiner, "base", base, wanted, seconds)
+            # An answer of the base's is wasted without its pair, so there is more patience here.
+            self._answer(examiner, "tuned", tuned, len(base.replies), 2 * max(seconds, base.seconds))
+        except Stopped:
+            self._trouble = "the rest was skipped on request"
+        in_time = (
+            f"no more fitted in about {duration(2 * seconds)}. Set verdict_answers for more"
+            if wanted is None
+            else f"verdict_answers is {wanted:,}"
+        )
+        return write_report(self._folder.path, self._held_out, base, tuned, self._trouble or in_time)
+
+    def _answer(
+        self, examiner: Examiner, who: str, into: Measurements, count: int | None, seconds: float
+    ) -> None:
+        """If the model cannot answer, its losses still make a verdict."""
+        try:
+            if count != 0:
+                examiner.answer(who, into, count, seconds)
+        except Exception as error:
+            self._trouble = f"generation failed ({_cause(error)})"
+            self._warn(f"The {who} model's {self._trouble}, so the verdict has fewer answers or none.")
+
+    def _share(self, training_seconds: float) -> float:
+        """Of the time for answers, for one model."""
+        if self._recipe.verdict_answers is not None:
+            return inf
+        return max(LEAST_ANSWER_SECONDS, ANSWER_SHARE * training_seconds) / 2
+
+    def _examiner(self) -> Examiner:
+        return Examiner(self._model, self._dtype, self._held_out, self._progress)
+
+    def _progress(self, stage: str, done: int, total: int) -> None:
+        self._heed_stop()
+        self._report(stage, done, total)
+
+    def _heed_stop(self) -> None:
+        if self._stop_requested():
+            raise Stopped
+
+    def _warn(self, text: str) -> None:
+        tell(self._folder, Note(text=text, level="warning"))
+
+
+def _cause(error: Exception) -> str:
+    traceback.print_exception(error)
+    if isinstance(error, torch.OutOfMemoryError):
+        return "there is too little free memory"
+    text = str(error).strip().partition("\n")[0][:200].rstrip(".")
+    return text if isinstance(error, TuneloftError) else f"{type(error).__name__}: {text}"
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= SAMPLE_CHARACTERS else text[:SAMPLE_CHARACTERS] + "…"
