@@ -1,12 +1,15 @@
 """What passes over the chat worker's socket: one question as a line of JSON, then lines of the reply."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, TypeAdapter, field_validator
 
 from .data.limits import MAX_MESSAGES
 from .data.mapping import MappingError, Template
+from .data.messages import BadRow, read_messages
+from .data.table import is_too_deep
 
 MAX_STOPS = 16
 # A constraint also makes pydantic refuse text that is not valid Unicode, which JSON can carry.
@@ -25,6 +28,29 @@ class Conversation(BaseModel):
     max_tokens: int | None = Field(None, ge=1, description="By default the run's maximum length.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: list[StopText] = Field([], max_length=MAX_STOPS)
+
+    @field_validator("messages")
+    @classmethod
+    def _can_be_read(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Here, so that a mistake is refused before any model is loaded."""
+        if is_too_deep(messages):
+            raise ValueError("The messages are nested too deeply. Give each a role and its content")
+        try:
+            turns = read_messages(messages)
+            json.dumps(messages, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise ValueError("The text holds half of a surrogate pair. Send valid Unicode") from None
+        except BadRow as mistake:
+            raise ValueError(str(mistake).removesuffix(".")) from None
+        if not any(turn["role"] != "system" for turn in turns):
+            raise ValueError("There is nothing to answer. Add a message with the role user")
+        return messages
+
+    @property
+    def has_system_message(self) -> bool:
+        """An empty one counts: it asks for none."""
+        first = read_messages(self.messages[:1])
+        return not first or first[0]["role"] == "system"
 
 
 class Question(Conversation):

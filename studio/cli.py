@@ -23,6 +23,12 @@ Changes = Annotated[
     list[str] | None,
     Option("--set", metavar="SETTING=VALUE", help="Change a recipe setting. May be repeated."),
 ]
+RunNames = Annotated[list[str], Argument(metavar="RUN...", help="Runs' ids or names.")]
+Format = Literal["adapter", "merged", "gguf"]
+Quantisation = Annotated[
+    Literal["f16", "Q8_0", "Q4_K_M"] | None, Option(case_sensitive=False, help="For GGUF. Q8_0 by default.")
+]
+Step = Annotated[int | None, Option(min=0, max=2**53, help="Use the checkpoint kept at this step.")]
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int | None, Option(min=0, max=65535, help="By default 8642, or the next that is free.")]
 NoBrowser = Annotated[bool, Option("--no-browser", help="Only print the link.")]
@@ -61,7 +67,7 @@ def serve(
 
 @app.command()
 def train(recipe: RecipeFile, as_json: AsJson = False) -> None:
-    """Train to the end; Ctrl-C stops with a checkpoint."""
+    """Train a run, or a sweep, to the end; Ctrl-C stops with a checkpoint."""
     from .terminal import training
 
     training.train(recipe, as_json)
@@ -79,17 +85,93 @@ def plan(
     planning.plan(recipe, card, as_json)
 
 
+@app.command("eval")
+def evaluate(
+    run: RunName,
+    dataset: Annotated[str, Option(metavar="FILE", help="A file, a Hub id or a dataset's id.")],
+    answers: Annotated[
+        int | None, Option(min=0, max=2**53, help="Rows to answer: all by default, 0 for loss alone.")
+    ] = None,
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run and its base on a dataset, with the run's column mapping."""
+    from .terminal import judging
+
+    judging.evaluate(run, dataset, answers, step, as_json)
+
+
+@app.command()
+def compare(runs: RunNames, as_json: AsJson = False) -> None:
+    """Show the settings that differ between runs, and their verdicts."""
+    from .terminal import judging
+
+    judging.compare(runs, as_json)
+
+
+@app.command()
+def metrics(runs: RunNames) -> None:
+    """Print runs' metrics as CSV."""
+    from .terminal import judging
+
+    judging.print_metrics(runs)
+
+
+@app.command()
+def sweep(
+    id: Annotated[str, Argument(metavar="SWEEP", help="A sweep's id.")], as_json: AsJson = False
+) -> None:
+    """See a sweep's remaining runs to their end, and rank them."""
+    from .terminal import sweeping
+
+    sweeping.follow(id, as_json)
+
+
 @app.command()
 def export(
     run: RunName,
-    format: Annotated[Literal["adapter", "merged"], Option(help="The adapter alone, or a whole model.")],
+    format: Annotated[Format, Option(help="The adapter alone, a whole model, or one file for llama.cpp.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    quantisation: Quantisation = None,
+    step: Step = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a finished run's files and write them to a folder."""
     from .terminal import exporting
 
-    exporting.export(run, format, out, as_json)
+    exporting.export(run, format, quantisation, step, out, as_json)
+
+
+@app.command()
+def push(
+    run: RunName,
+    repo: Annotated[str, Argument(metavar="REPO", help="On the Hub, as in your-name/my-model.")],
+    format: Annotated[Format | None, Option(help="The adapter by default, if the run has one.")] = None,
+    quantisation: Quantisation = None,
+    step: Step = None,
+    public: Annotated[bool, Option("--public", help="Let anyone see a new repository.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Export a run, check it, and upload it to the Hugging Face Hub."""
+    from .terminal import exporting
+
+    exporting.push(run, repo, format, quantisation, step, public, as_json)
+
+
+@app.command()
+def adapters(as_json: AsJson = False) -> None:
+    """List what the finished runs made."""
+    from .terminal import exporting
+
+    exporting.list_adapters(as_json)
+
+
+@app.command()
+def fetch_llama_cpp(as_json: AsJson = False) -> None:
+    """Download the tested build of llama.cpp, for GGUF exports."""
+    from .terminal import exporting
+
+    exporting.fetch_llama_cpp(as_json)
 
 
 @app.command()
@@ -171,11 +253,12 @@ def doctor(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def token() -> None:
+def token(chat: Annotated[bool, Option("--chat", help="Print the key that can only chat.")] = False) -> None:
     """Print the access token."""
     from .settings import Home
 
-    print(Home.from_environment().access_token())
+    home = Home.from_environment()
+    print(home.chat_key() if chat else home.access_token())
 
 
 def main() -> None:

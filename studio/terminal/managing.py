@@ -1,18 +1,10 @@
 """`runs`, `show`, `stop` and `delete`."""
 
 from ..jobs import runs
-from ..jobs.dispatcher import Dispatcher
-from ..store.database import Store
+from .judging import show_verdict
 from .output import advice, print_json, print_table, say
 from .training import describe, print_run_json
-from .waiting import wait_for
-
-
-def caught_up_store() -> Store:
-    """Workers may have gone on, or ended, with no server to follow them."""
-    store = Store.from_environment()
-    Dispatcher(store, only=[]).tick()
-    return store
+from .waiting import caught_up_store, wait_for
 
 
 def list_runs(as_json: bool) -> None:
@@ -46,10 +38,14 @@ def show(name: str, as_json: bool) -> None:
     say(describe(run), "bold")
     if run.error:
         say(run.error, "red")
+    if run.verdict:
+        show_verdict(run.verdict)
     if run.engine:
         say(f"Engine: {run.engine['name']}. {run.engine['reason']}")
     for note in history.notes:
         say(advice(note["text"], note.get("fix")))
+    if steps := store.folder(run).kept_steps():
+        say(f"Checkpoints: {', '.join(map(str, steps))}")
     say(f"Log: {store.folder(run).log}\n\n{run.recipe.to_yaml().rstrip()}")
 
 

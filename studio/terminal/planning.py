@@ -6,10 +6,10 @@ from ..data.audit import Audit, finding_rows
 from ..jobs import previews, states
 from ..jobs.views import PreviewView
 from ..planning.plan import Plan
-from ..recipe import load_recipe
 from ..store.database import Store
 from ..units import duration, size
-from .output import advice, print_json, print_table, say
+from .output import advice, print_json, print_table, remark, say
+from .training import read_recipes
 from .waiting import wait_for
 
 BAR_WIDTH = 30
@@ -17,7 +17,9 @@ ROWS_NAMED = 5
 
 
 def plan(recipe_file: Path, card: str | None, as_json: bool) -> None:
-    recipe = load_recipe(recipe_file)
+    (recipe, *others), _ = read_recipes(recipe_file)
+    if others:
+        remark(f"The sweep has {len(others) + 1} runs. This is the plan for the first.")
     store = Store.from_environment()
     queued = previews.start_preview(store, recipe, card, fresh=True)
     preview = wait_for(store, queued, stop=lambda: previews.stop_preview(store, queued.id), quiet=True)

@@ -6,20 +6,33 @@ from typing import Any
 import yaml
 
 from ..errors import InputError, TuneloftError
-from ..jobs import runs, states
+from ..jobs import runs, states, sweeps
 from ..jobs.views import RunView
-from ..recipe import load_recipe
+from ..recipe import Recipe, locate_files, parse_recipe, read_settings
 from ..store.database import Store
 from ..store.tables import Run, Status
 from ..units import duration
+from . import sweeping
 from .output import print_json, say
 from .waiting import wait_for
 
 
 def train(recipe_file: Path, as_json: bool) -> None:
-    recipe = load_recipe(recipe_file)
+    recipes, varied = read_recipes(recipe_file)
     store = Store.from_environment()
-    _see_through(store, runs.start_run(store, recipe), as_json)
+    if varied:
+        sweeping.see_through(store, sweeps.queue_sweep(store, recipes, varied).id, as_json)
+    else:
+        _see_through(store, runs.start_run(store, recipes[0]), as_json)
+
+
+def read_recipes(file: Path) -> tuple[list[Recipe], list[str]]:
+    """The file's recipe, or each of its sweep's, and the settings that vary between them."""
+    settings = read_settings(file)
+    grid = settings.pop(sweeps.GRID, None)
+    recipe = parse_recipe(settings)
+    recipes = [recipe] if grid is None else sweeps.expand(recipe, grid)
+    return [locate_files(one, file) for one in recipes], list(grid or ())
 
 
 def resume(name: str, as_json: bool) -> None:
@@ -67,8 +80,13 @@ def _see_through(store: Store, run: Run, as_json: bool) -> None:
     states.raise_unless_finished(run)
     if not as_json:
         say(describe(run))
+        if run.verdict:
+            say(run.verdict.sentence, "bold")
+            for warning in run.verdict.warnings:
+                say(warning, "yellow")
         if run.prepared and run.prepared.exports:
-            say(f"Next: tuneloft export {run.id} --format {run.prepared.exports[-1]} --out FOLDER")
+            format = "merged" if "merged" in run.prepared.exports else run.prepared.exports[0]
+            say(f"Next: tuneloft export {run.id} --format {format} --out FOLDER")
 
 
 def print_run_json(store: Store, run: Run) -> None:

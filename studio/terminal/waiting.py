@@ -10,10 +10,11 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from ..errors import NotFoundError, TuneloftError
 from ..jobs.dispatcher import TICK_SECONDS, Dispatcher
+from ..jobs.states import ON_DEVICE
 from ..store import history
 from ..store.database import ChangeWatcher, Store
 from ..store.history import Numbered
-from ..store.tables import Job, Preparation, Run, Status
+from ..store.tables import DataUser, Job, Run, Status
 from ..units import duration
 from .output import advice, printable, remark, remarks
 
@@ -23,15 +24,25 @@ STAGES = {
     "import": "Reading the data",
     "prepare": "Preparing",
     "train": "Starting",
+    "evaluate": "Scoring",
     "export": "Exporting",
+    "push": "Pushing",
+    "fetch": "Fetching llama.cpp",
 }
 
 AnyJob = TypeVar("AnyJob", bound=Job)
 
 
+def caught_up_store() -> Store:
+    """Workers may have gone on, or ended, with no server to follow them."""
+    store = Store.from_environment()
+    Dispatcher(store, only=[]).tick()
+    return store
+
+
 def wait_for(store: Store, job: AnyJob, stop: Callable[[], object], quiet: bool = False) -> AnyJob:
     """The job once it has ended. Ctrl-C calls `stop` and goes on waiting; a second one leaves."""
-    ours = [job.id, *(job.dataset_ids if isinstance(job, Preparation) else [])]
+    ours = [job.id, *(job.dataset_ids if isinstance(job, DataUser) else [])]
     dispatcher, database = Dispatcher(store, only=ours), ChangeWatcher(store)
     seen, stopping = job.last_event_id, False
     with _counting_interrupts() as interrupts, _Display(quiet) as display:
@@ -130,7 +141,7 @@ class _Display:
         if progress := job.progress:
             share = f" {progress['done'] / progress['total']:.0%}" if progress["total"] else ""
             return progress["stage"] + share, progress["done"], progress["total"]
-        if job.status == Status.queued and job.stage in ("train", "export"):
+        if job.status == Status.queued and job.stage in ON_DEVICE:
             return "Waiting for the device", 0, 0
         if not isinstance(job, Run) or job.loss is None or self._speed is None:
             return STAGES[job.stage], 0, 0

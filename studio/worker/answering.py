@@ -1,0 +1,144 @@
+"""Answers one question with a run's own template, system prompt and stop tokens."""
+
+import time
+from collections import abc
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from ..chat_protocol import Done, Piece, Question, Reply, fixed_text
+from ..data.chat_template import ChatTemplate
+from ..data.messages import BadRow, read_messages
+from ..data.tokenizer import added_bos
+from ..errors import InputError, TuneloftError
+from .chat_model import ChatModel, Weights
+from .engine import DTYPES
+from .exporting import base_folder
+from .generation import Generator, Sampling
+from .manifest import Manifest
+from .streamed_text import StreamedText
+
+# For a model whose config names no limit.
+LONGEST_CONTEXT = 2**17
+
+
+class Answering:
+    def __init__(self) -> None:
+        self._loaded = ChatModel()
+
+    def answer(self, question: Question) -> abc.Generator[Reply, None, None]:
+        yield Piece(kind="status", text="Reading the conversation")
+        manifest, tokenizer = _read_result(question.source)
+        is_whole = question.tuned and manifest.method == "full"
+        folder = question.source if is_whole else base_folder(manifest, lambda *_: None)
+        prompt, notes = _prompt_for(question, manifest, tokenizer)
+        room = _room_after(prompt, folder, manifest)
+        yield from (Piece(kind="note", text=note) for note in notes)
+        try:
+            adapter = None if manifest.method == "full" else question.source
+            yield from self._load(Weights.of(manifest, folder), adapter, manifest)
+            yield Piece(kind="status", text="Answering")
+            limit = min(question.max_tokens or manifest.recipe.max_length, room)
+            yield from self._write(question, manifest, tokenizer, prompt, limit)
+        except torch.OutOfMemoryError:
+            self._loaded.drop()
+            raise TuneloftError(
+                "The GPU ran out of memory. Shorten the conversation, or close other programs that use it."
+            ) from None
+
+    def _load(self, weights: Weights, adapter: Path | None, manifest: Manifest) -> Iterator[Piece]:
+        loaded = self._loaded
+        if weights != loaded.weights:
+            yield Piece(kind="status", text=f"Loading {manifest.recipe.model}")
+            loaded.load(weights)
+        if adapter not in (None, loaded.adapter):
+            yield Piece(kind="status", text="Putting the adapter on")
+        try:
+            # Added tokens get their first embeddings at random.
+            torch.manual_seed(manifest.recipe.seed)
+            loaded.fit(adapter, manifest.vocabulary_size)
+        except Exception:
+            # Half an adapter would spoil the answers of every run on this base.
+            loaded.drop()
+            raise
+
+    def _write(
+        self, question: Question, manifest: Manifest, tokenizer: Any, prompt: list[int], limit: int
+    ) -> Iterator[Reply]:
+        model, started = self._loaded.model, time.monotonic()
+        own = model.generation_config.eos_token_id
+        stop_ids = {*manifest.stop_token_ids, *(own if isinstance(own, list) else [own])} - {None}
+        sampling = Sampling(question.temperature, question.top_p, question.top_k, question.seed)
+        steps = Generator(model, DTYPES[manifest.precision], stop_ids).stream([prompt], limit, sampling)
+        text = StreamedText(
+            lambda ids: tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False),
+            question.stop,
+            # Some tokenizers drop a first space, which text that goes on from the prompt needs.
+            before=[] if manifest.chat_template else prompt[-1:],
+        )
+        reason: Literal["stop", "length"] = "length"
+        count = 0
+        with self._loaded.tuned(question.tuned), closing(steps):
+            for step in steps:
+                count += 1
+                if step[0] not in stop_ids and (piece := text.add(step[0])):
+                    yield Piece(kind="text", text=piece)
+                if step[0] in stop_ids or text.stopped:
+                    reason = "stop"
+                    break
+        if rest := text.rest():
+            yield Piece(kind="text", text=rest)
+        seconds = time.monotonic() - started
+        yield Done(finish_reason=reason, prompt_tokens=len(prompt), completion_tokens=count, seconds=seconds)
+
+
+@lru_cache(maxsize=4)
+def _read_result(source: Path) -> tuple[Manifest, Any]:
+    manifest = Manifest.load(source)
+    return manifest, AutoTokenizer.from_pretrained(
+        source, trust_remote_code=manifest.recipe.trust_remote_code
+    )
+
+
+def _prompt_for(question: Question, manifest: Manifest, tokenizer: Any) -> tuple[list[int], list[str]]:
+    """The ids that training would have given this conversation, and what its writer should know."""
+    messages, notes = read_messages(question.messages), []
+    if not manifest.chat_template:
+        text = "".join(message["content"] for message in messages)
+        notes.append("This model has no chat template, so it continues the messages as one text.")
+        return added_bos(tokenizer) + tokenizer.encode(text, add_special_tokens=False), notes
+
+    template = manifest.recipe.system
+    if template and template.strip() and not question.has_system_message:
+        if system := fixed_text(template):
+            messages.insert(0, {"role": "system", "content": system})
+        else:
+            notes.append(
+                f"This run was trained with a system prompt filled from columns: {template[:500]}\n"
+                "Send one like it, or the answers may be worse than the verdict's."
+            )
+    try:
+        text = ChatTemplate(tokenizer).render(messages, asking=True)
+    except BadRow as refusal:
+        raise InputError(f"{refusal} Change the messages.") from None
+    if messages[0]["role"] == "system" and messages[0]["content"].strip() not in text:
+        notes.append("This model's chat template leaves the system prompt out. Put it in the message.")
+    return tokenizer.encode(text, add_special_tokens=False), notes
+
+
+def _room_after(prompt: Sequence[int], folder: Path, manifest: Manifest) -> int:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=manifest.recipe.trust_remote_code)
+    context: int = getattr(config.get_text_config(), "max_position_embeddings", None) or LONGEST_CONTEXT
+    if not prompt:
+        raise InputError("The messages are empty. Give the model some text to continue.")
+    if len(prompt) >= context:
+        raise InputError(
+            f"The conversation has {len(prompt):,} tokens, and this model's context holds {context:,} with "
+            "the answer. Shorten it, or start a new one."
+        )
+    return context - len(prompt)
