@@ -32,10 +32,9 @@ def answers_of(store: Store, run_or_scoring_id: str, offset: int = 0, limit: int
     with store.read() as session:
         job = session.get(Scoring, run_or_scoring_id) or find_run(session, run_or_scoring_id)
     total = job.verdict.answered if job.verdict else 0
-    try:
-        rows = answered_rows(store.folder(job).path, offset, limit) if offset < total else []
-    except FileNotFoundError:
-        raise NotFoundError("The answers are gone from the job's folder. Score the run again.") from None
+    rows = answered_rows(store.folder(job).path, offset, limit) if offset < total else []
+    if limit and offset < total and not rows:
+        raise NotFoundError("The answers are gone from the job's folder. Score the run again.")
     return AnswerPage(total=total, answers=rows)
 
 

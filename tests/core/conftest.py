@@ -2,8 +2,10 @@ import time
 
 import pytest
 import stand_ins
+import yaml
 from studio_process import StudioProcess, end_workers
 
+from tuneloft import cli
 from tuneloft.jobs import datasets, launcher, runs
 from tuneloft.jobs.dispatcher import Dispatcher
 from tuneloft.recipe import parse_recipe
@@ -73,6 +75,32 @@ class Queue:
 def queue(store, monkeypatch):
     monkeypatch.setattr(launcher, "WORKER", stand_ins.WORKER)
     return Queue(store)
+
+
+@pytest.fixture
+def tuneloft(queue, monkeypatch, capsys):
+    """Runs a command in this process, and gives its exit status and both outputs."""
+    monkeypatch.setenv("TUNELOFT_HOME", str(queue.store.home.root))
+    monkeypatch.delenv("TUNELOFT_JOBS", raising=False)
+    queue.dispatcher = None
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["tuneloft", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def recipe(queue, tmp_path):
+    def write(script=None, dataset=queue.dataset.id, **settings):
+        values = stand_ins.scripted(dataset, script, **{"name": "first", **settings})
+        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(values))
+        return tmp_path / "recipe.yaml"
+
+    return write
 
 
 @pytest.fixture(scope="session")

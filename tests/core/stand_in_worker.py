@@ -7,7 +7,10 @@ vanish_at    die without an event after this step, at every launch
 deaf         ignore SIGTERM
 helper       start a process that would outlive the worker
 refuse       fail to prepare, with this message
+judged       end with a verdict
 broken       write exports that fail their check
+
+Chat goes to `stand_in_chat.py`. The held-out loss is lowest at a learning rate of 0.001.
 """
 
 import json
@@ -44,6 +47,8 @@ def prepare(recipe, script):
         return emit("failed", message=script["refuse"], bad_input=True)
     prepared = json.loads(Path(__file__).with_name("stand_in_prepared.json").read_text())
     prepared["plan"]["learning"]["total_steps"] = recipe["max_steps"] or 6
+    prepared["plan"]["learning"]["learning_rate"] = recipe["learning_rate"] or 0.001
+    prepared["exports"] = ["adapter", "merged", "gguf"]
     if recipe["method"] == "full":
         prepared["plan"]["execution"]["method"], prepared["exports"] = "full", ["merged"]
     return emit("finished", result=prepared)
@@ -63,7 +68,9 @@ def train(recipe, script):
     for step in range(start + 1, total + 1):
         emit("metric", step=step, total_steps=total, loss=1 / step, memory_bytes=1, tokens_per_second=9.0)
         if step in (3, 6):
-            emit("evaluation", step=step, loss=2 / step)
+            emit("evaluation", step=step, loss=2 / step + abs((recipe["learning_rate"] or 0.001) - 0.001))
+            sample = {"row": 1, "prompt": "What is 1 doubled?", "reference": "2", "answer": f"Try {step}"}
+            emit("samples", step=step, samples=[sample])
         if step % (recipe["checkpoint_steps"] or total + 1) == 0:
             checkpoint.write_text(str(step))
             emit("checkpoint", step=step)
@@ -75,7 +82,36 @@ def train(recipe, script):
             return emit("stopped")
     write_result(script)
     method = "full" if recipe["method"] == "full" else "lora"
-    return emit("finished", result={"method": method, "step_seconds": 3.0, "predicted_step_seconds": 2.0})
+    for step in range(total, 0, -1)[: recipe["keep_checkpoints"]]:
+        shutil.copytree(folder / "result", folder / "checkpoints" / f"step-{step}")
+    result = {"method": method, "step_seconds": 3.0, "predicted_step_seconds": 2.0}
+    best = {"result_step": 3} if recipe["keep_best"] else {}
+    return emit("finished", result={**result, **best, "verdict": judge(3) if script.get("judged") else None})
+
+
+def judge(answered):
+    from tuneloft.data.records import RecordWriter
+    from tuneloft.verdict import ANSWERS
+
+    with RecordWriter(folder / ANSWERS) as answers:
+        for row in range(answered):
+            base, tuned = ({"text": text, "stopped": True, "score": 0, "loss": 1} for text in ("Hm", "<b>2"))
+            asked = {"messages": [{"role": "user", "content": f"What is {row} doubled?"}], "reference": "2"}
+            answers.add(row, {"row": row, **asked, "base": base, "tuned": tuned, "change": "same"})
+    loss = {"name": "loss", "rows": 9, "base": 2, "tuned": 1, "interval": [-1.5, -0.5], "change": "better"}
+    return {
+        "base": {"loss": 2, "perplexity": 7.39, "exact_match": 0},
+        "tuned": {"loss": 1, "perplexity": 2.72, "exact_match": 1},
+        "conclusion": "better",
+        "sentence": "The tuned model is better.",
+        "comparisons": [loss],
+        "measure": "exact_match",
+        "rows": 9,
+        "answered": answered,
+        "coverage": "A stand-in answered.",
+        "warnings": [],
+        "seconds": 1,
+    }
 
 
 def write_result(script):
@@ -95,6 +131,14 @@ def export(source, script):
 
 if spec["kind"] == "import":
     os.execv(sys.executable, [sys.executable, "-m", "tuneloft.worker", str(folder)])
+elif spec["kind"] == "chat":
+    os.execv(sys.executable, [sys.executable, str(Path(__file__).with_name("stand_in_chat.py")), str(folder)])
+elif spec["kind"] == "evaluate":
+    emit("finished", result=judge(5 if spec["answers"] is None else spec["answers"]))
+elif spec["kind"] == "push":
+    emit("finished", result={"url": f"https://hub.invalid/{spec['repo']}", "private": spec["private"]})
+elif spec["kind"] == "fetch":
+    emit("failed", message="llama.cpp was not installed.", bad_input=False)
 elif spec["kind"] == "export":
     export(spec["source"], json.loads(Path(spec["source"], "script.json").read_text()))
 else:

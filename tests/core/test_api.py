@@ -2,6 +2,8 @@ import io
 import json
 import re
 import zipfile
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -96,7 +98,16 @@ def test_a_bad_body_is_refused(studio, body, status):
 def test_only_an_upload_may_be_large(studio):
     rows = "question,answer\n" + f"{'word ' * 200},yes\n" * 3000
 
-    assert studio.client.post("/api/runs", json={"name": rows}).status_code == 413
+    body = json.dumps({"name": rows}).encode()
+    for sent in (body, iter([body])):  # With a length, and in chunks.
+        refusal = studio.client.post("/api/runs", content=sent, headers={"Content-Type": "application/json"})
+        assert (refusal.status_code, "limit of 2 MiB" in refusal.json()["detail"]) == (413, True)
+    with closing(HTTPConnection("127.0.0.1", studio.port)) as connection:
+        announced = {"Content-Length": str(11 * 2**30), "Content-Type": "multipart/form-data; boundary=b"}
+        connection.request(
+            "POST", "/api/datasets", headers={"Authorization": f"Bearer {studio.token}", **announced}
+        )
+        assert b"limit of 10 GB. Upload a part" in connection.getresponse().read()
     dataset = studio.client.post("/api/datasets", files={"file": ("large.csv", rows)}).json()
     assert dataset["table"]["rows"] == 3000
     studio.client.delete(f"/api/datasets/{dataset['id']}").raise_for_status()

@@ -9,37 +9,9 @@ from pathlib import Path
 
 import pytest
 import stand_ins
-import yaml
 from studio_process import environment_for, wait_until
 
-from tuneloft import cli
 from tuneloft.jobs import runs
-
-
-@pytest.fixture
-def tuneloft(queue, monkeypatch, capsys):
-    """Runs a command in this process, and gives its exit status and both outputs."""
-    monkeypatch.setenv("TUNELOFT_HOME", str(queue.store.home.root))
-    monkeypatch.delenv("TUNELOFT_JOBS", raising=False)
-    queue.dispatcher = None
-
-    def run(*arguments):
-        monkeypatch.setattr("sys.argv", ["tuneloft", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        return ending.value.code, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def recipe(queue, tmp_path):
-    def write(script=None, dataset=queue.dataset.id, **settings):
-        values = stand_ins.scripted(dataset, script, **{"name": "first", **settings})
-        (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(values))
-        return tmp_path / "recipe.yaml"
-
-    return write
 
 
 def test_train_prints_the_run_as_one_document(tuneloft, recipe, rows_file):
@@ -165,7 +137,7 @@ def test_train_works_beside_a_server(tuneloft, recipe, stand_in_studio, monkeypa
 
 def test_every_command_is_in_the_manual(tuneloft):
     manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text()
-    commands = re.findall(r"^  (\w+)  ", tuneloft("--help")[1].partition("Commands:")[2], re.MULTILINE)
+    commands = re.findall(r"^  ([\w-]+)  ", tuneloft("--help")[1].partition("Commands:")[2], re.MULTILINE)
 
     assert "train" in commands
     assert [name for name in commands if f"`tuneloft {name}" not in manual] == []

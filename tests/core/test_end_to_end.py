@@ -1,11 +1,12 @@
-"""The command line with real workers: train, Ctrl-C, resume, export."""
+"""The command line with real workers: train, Ctrl-C, resume, export. Then the run answers OpenAI's client."""
 
 import json
 import signal
 import subprocess
 
+import openai
 import yaml
-from studio_process import TUNELOFT, environment_for, wait_until
+from studio_process import TUNELOFT, StudioProcess, environment_for, wait_until
 
 from tuneloft.jobs import runs
 
@@ -40,3 +41,20 @@ def test_a_run_is_interrupted_resumed_and_exported(store, tiny_model, rows_file,
 
     assert tuneloft("export", "real", "--format", "adapter", "--out", tmp_path / "out")["verified"]
     assert (tmp_path / "out" / "adapter_model.safetensors").is_file()
+
+    with StudioProcess(store.home.root) as studio:
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        create = openai.OpenAI(
+            base_url=f"{studio.url}/v1", api_key=studio.token, http_client=direct
+        ).chat.completions.create
+        asked = {
+            "messages": [{"role": "user", "content": "What is 3 doubled?"}],
+            "max_tokens": 8,
+            "temperature": 0,
+        }
+        tuned, base = (create(model=name, **asked).choices[0] for name in ("real", "real:base"))
+        streamed = "".join(
+            chunk.choices[0].delta.content or "" for chunk in create(model="real", stream=True, **asked)
+        )
+    assert streamed == tuned.message.content != base.message.content
+    assert base.finish_reason == "length"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import stand_ins
-from studio_process import environment_for
+from studio_process import end_workers, environment_for
 
 import tuneloft
 
@@ -63,6 +63,11 @@ with TestClient(create_app(store), base_url="http://localhost", headers=headers)
     run = client.post("/api/runs", json=stand_ins.scripted(dataset)).json()["id"]
     client.get(f"/api/runs/{run}/events")
     client.post("/api/plans", json=stand_ins.scripted(dataset)).raise_for_status()
+    asked = {"model": run, "messages": [{"role": "user", "content": "hello"}]}
+    client.post("/v1/chat/completions", json=asked).raise_for_status()
+    client.post(f"/api/runs/{run}/scorings", json={"dataset": dataset}).raise_for_status()
+    for route in ("adapters", "llama-cpp", f"runs/{run}/answers"):
+        client.get(f"/api/{route}").raise_for_status()
     for page in ("/", f"/runs/{run}", f"/datasets/{dataset}"):
         client.get(page).raise_for_status()
 print(*sys.modules)
@@ -75,6 +80,8 @@ def test_the_server_never_loads_the_heavy_libraries(tmp_path):
         [sys.executable, "-c", SERVE_A_RUN], env=environment, capture_output=True, text=True
     )
 
+    end_workers(tmp_path)
+
     loaded = set(done.stdout.split())
     assert "tuneloft.server.app" in loaded, done.stderr
-    assert not loaded & {"torch", "transformers", "datasets", "unsloth", "pyarrow"}
+    assert not loaded & {"torch", "transformers", "datasets", "unsloth", "pyarrow", "numpy"}
