@@ -7,15 +7,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from ..job_folder import JobFolder
 from ..planning.costs import KEPT_CHECKPOINTS
 
 # Needed only to train on from a checkpoint, and most of its size.
 TRAINING_STATE = ("*.pt", "*.pth", "trainer_state.json", "trainable.safetensors")
-
-
-def kept_steps(folder: Path) -> list[int]:
-    """Each `step-N` in the folder can be exported and evaluated like a result."""
-    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("step-*"))
 
 
 class Best(BaseModel):
@@ -24,17 +20,12 @@ class Best(BaseModel):
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, job: JobFolder, keep: int) -> None:
         """`keep` is how many outlast the run."""
-        self._folder, self._keep = folder, keep
-        self.unfinished = folder / "unfinished"
+        self._folder, self._keep = job.checkpoints, keep
+        self.steps, self.path = job.kept_steps, job.checkpoint
+        self.unfinished = self._folder / "unfinished"
         shutil.rmtree(self.unfinished, ignore_errors=True)
-
-    def steps(self) -> list[int]:
-        return kept_steps(self._folder)
-
-    def path(self, step: int) -> Path:
-        return self._folder / f"step-{step}"
 
     def publish(self, written: Path, step: int) -> None:
         move_into_place(written, self.path(step))

@@ -16,8 +16,6 @@ class Probe(BaseModel):
     """A row, and log-probabilities of a few candidate tokens at each of its last positions."""
 
     ids: list[int]
-    # Where the last answer starts. 0 when every token is trained.
-    prompt_length: int = 0
     candidates: list[list[int]]
     base: list[list[float]]
     trained: list[list[float]]

@@ -25,16 +25,7 @@ def make_probes(model: Any, dtype: torch.dtype, rows: Sequence[Row]) -> list[Pro
         actual = torch.tensor(ids[-len(scores) :])[:, None]
         candidates = torch.cat([scores.topk(CANDIDATES - 1).indices, actual], dim=1)
         base = scores.gather(1, candidates).tolist()
-        starts = [place for place in range(2, len(ids)) if row.mask[place] and not row.mask[place - 1]]
-        probes.append(
-            Probe(
-                ids=ids,
-                prompt_length=max(starts, default=0),
-                candidates=candidates.tolist(),
-                base=base,
-                trained=base,
-            )
-        )
+        probes.append(Probe(ids=ids, candidates=candidates.tolist(), base=base, trained=base))
     return probes
 
 

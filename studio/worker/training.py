@@ -56,7 +56,7 @@ def run(spec: TrainSpec, folder: JobFolder) -> Outcome:
     if not (folder.path / OUTCOME_FILE).exists():
         return Training(spec.recipe, folder).run()
     # The last launch died in the verdict, perhaps for lack of memory, and would only do so again.
-    Checkpoints(folder.checkpoints, spec.recipe.keep_checkpoints).tidy()
+    Checkpoints(folder, spec.recipe.keep_checkpoints).tidy()
     outcome = Outcome.model_validate_json((folder.path / OUTCOME_FILE).read_bytes())
     outcome.verdict = Manifest.load(folder.result).verdict
     if outcome.held_out_loss is not None and not outcome.verdict:
@@ -73,7 +73,7 @@ class Training:
         self.dtype = DTYPES[plan.execution.precision]
         self.train, self.held_out = TokenFile(folder.data / "train"), TokenFile(folder.data / "held_out")
         self.steps = Steps(self.train.lengths, plan.learning.batch_size, recipe.seed)
-        self.checkpoints = Checkpoints(folder.checkpoints, recipe.keep_checkpoints)
+        self.checkpoints = Checkpoints(folder, recipe.keep_checkpoints)
         self.resumed_step = max(self.checkpoints.steps(), default=0)
         folder.emit("rewind", step=self.resumed_step)
         self.last_loss: torch.Tensor | None = None
