@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -94,7 +95,9 @@ class Contender:
             (self._folder / "recipe.yaml").write_text(recipe.to_yaml())
             self._command = ["-m", "tuneloft", "train", "recipe.yaml", "--json"]
 
-    def start(self) -> None:
+    def start(self, *arguments: str) -> None:
+        """With arguments, another `tuneloft` command in the same home."""
+        command = ["-m", "tuneloft", *arguments, "--json"] if arguments else self._command
         environment = {
             **os.environ,
             # A home each, because one home runs one job at a time. Compiled kernels are shared.
@@ -107,7 +110,7 @@ class Contender:
         self.first_step_seconds: float | None = None
         with (self._folder / "out").open("w") as out, (self._folder / "errors").open("w") as errors:
             self._process = psutil.Popen(
-                [sys.executable, *self._command], cwd=self._folder, env=environment, stdout=out, stderr=errors
+                [sys.executable, *command], cwd=self._folder, env=environment, stdout=out, stderr=errors
             )
 
     @property
@@ -115,9 +118,19 @@ class Contender:
         return self._process.poll() is None
 
     def pause(self, paused: bool = True) -> None:
+        self._signal(signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def interrupt(self) -> None:
+        """As Ctrl-C does."""
+        self._process.send_signal(signal.SIGINT)
+
+    def _signal(self, number: int) -> None:
         for process in [self._process, *self._process.children(recursive=True)] if self.running else []:
             with contextlib.suppress(psutil.NoSuchProcess):
-                process.suspend() if paused else process.resume()
+                process.send_signal(number)
 
     def wait(self) -> float:
         """Seconds since the command was given."""

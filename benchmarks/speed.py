@@ -32,12 +32,12 @@ OURS, STUDIO, BY_HAND, PACKING, PADDED = PEERS
 
 # Shape, recipe settings, and the contenders with roughly the GiB that each takes.
 CASES: dict[str, tuple[str, dict[str, Any], dict[str, int]]] = {
-    "8b-lora": ("llama-8b", {"max_steps": 20}, {OURS: 42, STUDIO: 21, BY_HAND: 60}),
-    "8b-qlora": ("llama-8b", {"max_steps": 20, "method": "qlora"}, {OURS: 32, STUDIO: 11, BY_HAND: 50}),
+    "8b-lora": ("llama-8b", {"max_steps": 20}, {OURS: 42, STUDIO: 18, BY_HAND: 38}),
+    "8b-qlora": ("llama-8b", {"max_steps": 20, "method": "qlora"}, {OURS: 32, STUDIO: 9, BY_HAND: 28}),
     "8b-qlora-12gb": ("llama-8b", {"max_steps": 20, "method": "qlora", "memory_limit_gb": 12}, {OURS: 12}),
-    "1b-lora": ("llama-1b", {"max_steps": 40}, {OURS: 12, BY_HAND: 18}),
+    "1b-lora": ("llama-1b", {"max_steps": 40}, {OURS: 12, BY_HAND: 10}),
     "1b-full": ("llama-1b", {"max_steps": 20, "method": "full", "learning_rate": 2e-5}, {OURS: 30}),
-    "gemma-4b-lora": ("gemma-4b", {"max_steps": 20}, {OURS: 30, BY_HAND: 50}),
+    "gemma-4b-lora": ("gemma-4b", {"max_steps": 20}, {OURS: 30, BY_HAND: 28}),
     "7b-short": ("llama-7b", {"max_steps": 16, "method": "qlora", "max_length": 128}, {OURS: 15, PADDED: 8}),
     "8b-32k-tokens": ("llama-8b", {"max_steps": 12, "batch_size": 152}, {OURS: 56, PACKING: 76}),
 }
@@ -148,7 +148,11 @@ def race(bench: Bench, cases: list[str], ceiling: float) -> None:
         sizes |= dict(zip(contenders[case], entrants.values(), strict=True))
     summaries = {}
     for wave in waves(sizes, training_device().free_bytes / GIB - 4):
-        time_one_at_a_time(wave)
+        try:
+            time_one_at_a_time(wave)
+        finally:  # Ctrl-C must not leave paused processes holding the card.
+            for contender in wave:
+                contender.kill()
         for contender in wave:
             summaries[contender] = summarise(bench, contender, ceiling)
             print(contender.name, json.dumps(summaries[contender]), flush=True)

@@ -100,8 +100,9 @@ def _head(setup: Setup) -> float:
     logits = setup.token_budget * shape.vocabulary
     if setup.engine == "stock":
         return 12 * (logits if setup.device.kind == "cpu" else min(logits, 2 * HEAD_LOGITS))
-    narrowed_head = 8 * shape.head_weights if setup.method == "full" else 0
-    return min(logits, HEAD_LOGITS) * (6 if setup.compile else 16) + narrowed_head
+    # A head that is trained, even in a few rows, needs a working copy and a gradient of its own size.
+    trained_head = 8 * shape.head_weights if setup.method == "full" or setup.recipe.special_tokens else 0
+    return min(logits, HEAD_LOGITS) * (6 if setup.compile else 16) + trained_head
 
 
 def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
@@ -137,7 +138,16 @@ def start_seconds(setup: Setup) -> float:
     return (20 if setup.device.kind == "cpu" else 35) + loading + (COMPILE_SECONDS if setup.compile else 0)
 
 
+def verdict_seconds(training_seconds: float) -> float:
+    """Answering held-out rows is given a tenth of the training time, and short runs somewhat more."""
+    return max(15.0, training_seconds / 10)
+
+
 def disk_bytes(setup: Setup) -> int:
-    """Checkpoints, with one more being written, and the result."""
-    checkpoint = 4 * setup.trainable_weights + optimizer_bytes(setup.recipe, setup.trainable_weights)
-    return (KEPT_CHECKPOINTS + 1) * checkpoint + 4 * setup.trainable_weights
+    """Checkpoints with one more being written, the best weights so far, and the result."""
+    recipe, weights = setup.recipe, 4 * setup.trainable_weights
+    # A full run's checkpoint also holds the model in 16 bits, ready to export.
+    exportable = 2 * setup.trainable_weights if setup.method == "full" else 0
+    checkpoint = weights + exportable + optimizer_bytes(recipe, setup.trainable_weights)
+    best = weights if recipe.keep_best or recipe.early_stopping else 0
+    return (max(KEPT_CHECKPOINTS, recipe.keep_checkpoints) + 1) * checkpoint + best + weights

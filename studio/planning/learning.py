@@ -48,9 +48,9 @@ def choose_learning(
     choices = []
     if recipe.batch_size != batch_size:
         reason = (
-            f"There are only {rows:,} rows to train on."
+            "A step cannot hold more rows than there are."
             if recipe.batch_size
-            else f"Small steps give {rows:,} rows more updates to learn from."
+            else "Small steps give a small dataset more updates to learn from."
             if batch_size < 16
             else "Enough rows in a step for a steady gradient."
         )
@@ -59,7 +59,7 @@ def choose_learning(
         reason = (
             f"One pass makes {per_epoch:,} steps, which is enough."
             if total_steps == per_epoch
-            else f"One pass makes only {per_epoch:,} steps; repeating it makes {total_steps:,}."
+            else f"One pass makes too few updates; these make {total_steps:,}."
         )
         choices.append(Choice(setting="epochs", value=f"{learning.epochs:g}", reason=reason))
     if recipe.learning_rate is None:

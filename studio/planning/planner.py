@@ -7,8 +7,9 @@ from typing import Any
 
 from ..errors import InputError
 from ..recipe import Method
+from ..units import size
 from . import costs
-from .cards import CARDS, GIB, speed_of
+from .cards import CARDS, speed_of
 from .learning import choose_learning
 from .plan import Choice, Execution, Note, Plan
 from .search import Work, fastest_setup, usual_precision
@@ -66,6 +67,7 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
     )
     evaluated = (ceil(learning.total_steps / learning.eval_steps) + 1) * int(work.held_out_lengths.sum())
     evaluation_share = evaluated / 2 / (learning.epochs * int(work.lengths.sum()))
+    verdict = costs.verdict_seconds(training * slowdown) if evaluated else 0
     return Execution(
         method=method,
         engine=setup.engine,
@@ -77,7 +79,7 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
         peak_bytes=sum(memory.values()),
         fits=work.fits(setup),
         disk_bytes=costs.disk_bytes(setup),
-        seconds=costs.start_seconds(setup) + training * slowdown * (1 + evaluation_share),
+        seconds=costs.start_seconds(setup) + training * slowdown * (1 + evaluation_share) + verdict,
         step_seconds=training,
     )
 
@@ -95,7 +97,7 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         method = "The model is stored quantised."
     else:
         method = (
-            f"LoRA would need {_gib(methods['lora'].peak_bytes)}, and {_gib(work.available_bytes)} is free."
+            f"LoRA would need {size(methods['lora'].peak_bytes)}, and {size(work.available_bytes)} is free."
         )
     if chosen.engine == "stock":
         engine = f"The tuned path does not know the {shape.family} architecture, so Unsloth's own runs it."
@@ -154,8 +156,8 @@ def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
         slower = chosen.seconds > 1.02 * free.seconds
         cost = f"takes {chosen.seconds / free.seconds - 1:.0%} longer" if slower else "takes no longer"
         text = (
-            f"With your {setting}, the run {cost} and peaks at {_gib(chosen.peak_bytes)} "
-            f"where the studio's choice would at {_gib(free.peak_bytes)}."
+            f"With your {setting}, the run {cost} and peaks at {size(chosen.peak_bytes)} "
+            f"where the studio's choice would at {size(free.peak_bytes)}."
         )
         notes.append(
             Note(text=text, level="warning" if slower else "info", fix={setting: unset} if slower else None)
@@ -177,9 +179,9 @@ def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
 
 def _refusal(work: Work, chosen: Execution) -> Note:
     problem = (
-        f"{METHOD_NAMES[chosen.method]} needs at least {_gib(chosen.peak_bytes)}, which does not fit with "
+        f"{METHOD_NAMES[chosen.method]} needs at least {size(chosen.peak_bytes)}, which does not fit with "
         "room "
-        f"to spare in the {_gib(work.available_bytes)} available on {work.device.name}."
+        f"to spare in the {size(work.available_bytes)} available on {work.device.name}."
     )
     for changes, advice in _smaller_runs(work, chosen.method):
         smaller = work.with_settings(**changes)
@@ -189,7 +191,7 @@ def _refusal(work: Work, chosen: Execution) -> Note:
             return Note(text=f"{problem} {advice}", level="warning", fix=changes)
     larger = [card.device for card in CARDS.values() if card.device.total_bytes > 1.1 * chosen.peak_bytes]
     card = min(larger, key=lambda device: device.total_bytes, default=None)
-    elsewhere = f", or a device with {_gib(card.total_bytes)} such as the {card.name}" if card else ""
+    elsewhere = f", or a device with {size(card.total_bytes)} such as the {card.name}" if card else ""
     return Note(text=f"{problem} Choose a smaller model{elsewhere}.", level="warning")
 
 
@@ -197,6 +199,8 @@ def _smaller_runs(work: Work, method: Method) -> list[tuple[dict[str, Any], str]
     """Changes that save memory, those that alter the run least first."""
     unset = _overrides(work)
     runs = [(unset, "It would with the speed settings left to the studio.")] if unset else []
+    if work.available_bytes < work.device.free_bytes:
+        runs.append(({"memory_limit_gb": None}, "It would without your memory limit."))
     if method == "full" and work.device.kind != "cpu":
         runs.append(({**unset, "optimizer": "adamw_8bit"}, "It would with the 8-bit optimizer."))
     runs += [({**unset, "method": name}, f"{METHOD_NAMES[name]} would fit.") for name in ("lora", "qlora")]
@@ -204,7 +208,3 @@ def _smaller_runs(work: Work, method: Method) -> list[tuple[dict[str, Any], str]
         advice = f"QLoRA would fit with rows cut to {length:,} tokens."
         runs.append(({**unset, "method": "qlora", "max_length": length}, advice))
     return runs
-
-
-def _gib(size: float) -> str:
-    return f"{size / GIB:.1f} GiB"

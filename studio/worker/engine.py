@@ -51,4 +51,5 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 
 def uncompiled() -> AbstractContextManager[Any]:
     """For a few passes through Unsloth's layers, which would otherwise spend half a minute compiling."""
-    return torch.compiler.set_stance("force_eager")
+    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance

@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 from transformers import AutoConfig
 
@@ -12,9 +11,9 @@ from ..data.token_file import TokenFile
 from ..errors import InputError
 from ..hardware.detect import training_device
 from ..hardware.device import Device
-from ..job_folder import ExportFormat, JobFolder, PrepareSpec
+from ..job_folder import JobFolder, PrepareSpec
 from ..models import Found, download_weights, find_model
-from ..planning.cards import CARDS, GIB
+from ..planning.cards import CARDS
 from ..planning.plan import Note, Plan
 from ..planning.planner import make_plan
 from ..planning.search import Work
@@ -22,6 +21,8 @@ from ..planning.shape import ModelShape
 from ..prepared import Prepared
 from ..recipe import Recipe
 from ..settings import Home
+from ..units import size
+from .export_support import supported_exports
 from .files import link_or_copy
 from .manifest import Manifest
 from .reporting import announce, progress_reporter, tell
@@ -61,7 +62,8 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
             Note(text=f"The Hub was not reached, so the copy of {recipe.model} kept here is used.")
         )
 
-    prepared = Prepared(model=found.snapshot, audit=audit, plan=plan, exports=_exports(plan, shape))
+    exports, limits = supported_exports(plan.execution.method, found.snapshot.path, data / "tokenizer")
+    prepared = Prepared(model=found.snapshot, audit=audit, plan=plan, exports=exports, export_limits=limits)
     if spec.for_training:
         if plan.refusal:
             tell(folder, plan.refusal)
@@ -143,24 +145,13 @@ def _check_continues(recipe: Recipe, earlier: Manifest, audit: Audit) -> None:
 
 
 def _check_disk(plan: Plan, found: Found, folder: JobFolder) -> None:
-    needs: dict[int, tuple[Path, int]] = {}
-    for path, size in (
-        (folder.path, plan.execution.disk_bytes),
-        (found.snapshot.path, sum(found.missing.values())),
-    ):
-        volume = path.stat().st_dev
-        needs[volume] = path, size + needs.get(volume, (path, 0))[1]
-    for path, size in needs.values():
+    needs = {folder.path: plan.execution.disk_bytes, found.snapshot.path: sum(found.missing.values())}
+    for path in needs:
+        need = sum(more for other, more in needs.items() if other.stat().st_dev == path.stat().st_dev)
         free = shutil.disk_usage(path).free
-        if size > free and not (plan.hypothetical or plan.refusal):
+        if need > free and not (plan.hypothetical or plan.refusal):
             plan.refusal = Note(
-                text=f"The run needs {size / GIB:.1f} GiB on the disk that holds {path}, which has "
-                f"{free / GIB:.1f} GiB free. Free some space, or move TUNELOFT_JOBS and HF_HOME.",
+                text=f"The run needs {size(need)} on the disk of {path}, which has {size(free)} free. "
+                "Free some space, or move TUNELOFT_JOBS and HF_HOME.",
                 level="warning",
             )
-
-
-def _exports(plan: Plan, shape: ModelShape) -> list[ExportFormat]:
-    if plan.execution.method == "full":
-        return ["merged"]
-    return ["adapter"] if shape.prequantised else ["adapter", "merged"]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..engine import Row, autocast, uncompiled
+from . import attention
 from .decoder import UnsuitableError
 from .engine import TunedEngine
 
@@ -40,6 +41,8 @@ def check_rows(rows: Sequence[Row], budget: int) -> list[Row]:
 def checked_engine(
     model: Any, dtype: torch.dtype, rows: Sequence[Row], build: Callable[[], TunedEngine]
 ) -> tuple[TunedEngine, Agreement]:
+    if getattr(model.config.get_text_config(), "sliding_window", None):
+        _check_sliding_window(model.device, dtype)
     with _adapters_in_play(model):
         # Before the graphs take their memory.
         expected_loss, expected = _plain_gradients(model, dtype, rows)
@@ -70,6 +73,25 @@ def _check_rows_stay_apart(engine: TunedEngine, rows: Sequence[Row]) -> None:
         raise UnsuitableError("its activations overflow in this precision")
     if not all(map(torch.equal, before[1:], after[1:])):
         raise UnsuitableError("rows laid end to end could see each other")
+
+
+def _check_sliding_window(device: torch.device, dtype: torch.dtype) -> None:
+    """The check's rows are shorter than a real window, so the kernel is tried by itself on a small one."""
+    generator = torch.Generator(device).manual_seed(0)
+    *inputs, gradient = (
+        torch.randn(384, heads, 64, device=device, dtype=dtype, generator=generator) for heads in (4, 2, 2, 4)
+    )
+    query, key, value = (x.requires_grad_() for x in inputs)
+    bounds = torch.tensor([0, 250, 384, 384], dtype=torch.int32, device=device)
+    found, expected = (
+        torch.cat([attended, *torch.autograd.grad(attended, inputs, gradient)], dim=1).float()
+        for attended in (
+            attention.attend(query, key, value, bounds, longest=256, scale=0.125, window=70),
+            attention.attend_row_by_row(query, key, value, bounds, scale=0.125, window=70),
+        )
+    )
+    if not (found - expected).norm() < 0.02 * expected.norm():
+        raise UnsuitableError("this card's attention kernel miscomputes sliding windows")
 
 
 def _plain_gradients(model: Any, dtype: torch.dtype, rows: Sequence[Row]) -> tuple[float, Tensor]:

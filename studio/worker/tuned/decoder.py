@@ -5,7 +5,7 @@ Llama, Mistral, Qwen 2 and 3, Phi-3 and Gemma 3 differ only in the few branches 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from ...planning.shape import TUNED_FAMILIES
 from ..engine import uncompiled
 from . import kernels
+from .attention import attend
 from .gradients import Gradients
-from .packing import Layout, attend
+from .packing import Layout
 from .projections import Projections
 
 GATES = {"silu": kernels.silu_gate, "gelu_pytorch_tanh": kernels.gelu_gate}
@@ -71,11 +72,10 @@ class Decoder:
                 residual, update = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 residual, update = layer(*inputs)
-        hidden: Tensor
         _, hidden = self._run(
             kernels.add_and_norm, residual, update, self._final_norm, *self._layers[0].norm_style
         )
-        return hidden
+        return cast(Tensor, hidden)
 
 
 class _Layer:
@@ -139,7 +139,7 @@ class _Layer:
             )
         else:
             query, key = self._run(kernels.rotate, query, key, *rotation)
-        attended = attend(query, key, value, layout, self._scale, self._window)
+        attended = attend(query, key, value, layout.bounds, layout.longest, self._scale, self._window)
         return self._output(attended.flatten(1), layout)[0]
 
     def _mlp(self, x: Tensor, layout: Layout) -> Tensor:
@@ -148,7 +148,7 @@ class _Layer:
         return self._down(self._run(self._gate, gate, up), layout)[0]
 
     def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        return x if weight is None else self._run(kernels.norm, x, weight, *self.norm_style)  # type: ignore[no-any-return]
+        return x if weight is None else self._run(kernels.norm, x, weight, *self.norm_style)
 
 
 def _rotation_table(rotary: Any, kind: str | None, longest: int, device: torch.device) -> Rotation:

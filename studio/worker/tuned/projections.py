@@ -57,7 +57,7 @@ class Projections:
             self._column_keys = (keys | 1).to(self._a.device)
 
     def __call__(self, x: Tensor, layout: Layout) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = _Function.apply(x, self, layout)
+        outputs: tuple[Tensor, ...] = _Function.apply(x, self, layout)  # type: ignore[no-untyped-call]
         return outputs
 
     def forward(self, x: Tensor, layout: Layout) -> tuple[tuple[Tensor, ...], Tensor | None]:

@@ -1,0 +1,47 @@
+import pytest
+from test_planner import work
+
+from tuneloft.planning.advice import Adviser
+from tuneloft.planning.planner import make_plan
+
+
+def adviser(**settings):
+    return Adviser(make_plan(work(max_steps=600, **settings)), planned_tokens_per_second=1000)
+
+
+def notes_over(adviser, loss, speed=lambda step: 1000):
+    return [note for step in range(1, 601) for note in adviser.after_step(step, loss(step), speed(step))]
+
+
+def test_a_healthy_run_gets_no_advice():
+    healthy = adviser()
+
+    assert notes_over(healthy, lambda step: 2 / step**0.2) == []
+    assert [healthy.after_evaluation(step, loss) for step, loss in enumerate([2, 1, 1.01, 1.02])] == [[]] * 4
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(1e-8, "too low"), (0.1, "too high")])
+def test_a_flat_loss_is_noted_once_with_a_better_rate(rate, verdict):
+    (note,) = notes_over(adviser(learning_rate=rate), lambda step: 2.0)
+
+    assert verdict in note.text
+    assert note.fix == {"learning_rate": 2e-4}
+
+
+def test_a_rising_held_out_loss_suggests_stopping_at_its_lowest():
+    watching = adviser()
+    curve = {0: 2.0, 100: 1.0, 200: 1.1, 300: 1.2, 400: 1.3}
+
+    (note,) = [note for step, loss in curve.items() for note in watching.after_evaluation(step, loss)]
+
+    assert note.fix == {"epochs": None, "max_steps": 100}
+
+
+def test_steps_that_slow_down_are_noted_but_one_slow_step_is_not():
+    def falling(step):
+        return 2 / step**0.2
+
+    assert notes_over(adviser(), falling, lambda step: 10 if step == 50 else 1000) == []
+    (note,) = notes_over(adviser(), falling, lambda step: 100 if step > 50 else 1000)
+    assert "100 tokens a second" in note.text
+    assert "token_budget" in note.fix
