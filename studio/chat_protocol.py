@@ -36,8 +36,8 @@ class Conversation(BaseModel):
         if is_too_deep(messages):
             raise ValueError("The messages are nested too deeply. Give each a role and its content")
         try:
-            turns = read_messages(messages)
             json.dumps(messages, ensure_ascii=False).encode()
+            turns = read_messages(messages)
         except UnicodeEncodeError:
             raise ValueError("The text holds half of a surrogate pair. Send valid Unicode") from None
         except BadRow as mistake:

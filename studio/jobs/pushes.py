@@ -6,17 +6,22 @@ from ..errors import InputError, NotFoundError
 from ..store.database import Store
 from ..store.tables import Push
 from . import states
+from .datasets import HUB_ID
 from .exports import get_export, verified_folder
 from .runs import find_run
 
-MAX_REPO_NAME = 200
+
+def repo_name(text: str) -> str:
+    if not HUB_ID.fullmatch(text.strip()):
+        raise InputError(
+            "Name the repository as in your-name/my-model, with letters, digits, - _ and . alone."
+        )
+    return text.strip()
 
 
 def start_push(store: Store, export_id: str, repo: str, private: bool = True) -> Push:
     """The same push, if it is still under way, is given back."""
-    repo = repo.strip()
-    if not repo or len(repo) > MAX_REPO_NAME or not repo.isprintable():
-        raise InputError("Name the repository to push to, as in your-name/my-model.")
+    repo = repo_name(repo)
     export = get_export(store, export_id)
     verified_folder(store, export)
     same = {"export_id": export.id, "run_id": export.run_id, "repo": repo, "private": private}

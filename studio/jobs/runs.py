@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,9 @@ from ..store.database import Store
 from ..store.tables import Dataset, DataUser, Export, Job, Push, Run, RunSummary, Scoring, Status, Sweep
 from . import states
 from .datasets import add_dataset, existing_path
+
+# `add_dataset`, or one that remembers its answers.
+DatasetAdder = Callable[..., Dataset]
 
 
 def get_run(store: Store, id_or_name: str) -> Run:
@@ -83,9 +86,9 @@ def start_run(store: Store, recipe: Recipe, key: str | None = None) -> Run:
     return run
 
 
-def draft_run(store: Store, recipe: Recipe) -> Run:
+def draft_run(store: Store, recipe: Recipe, add: DatasetAdder = add_dataset) -> Run:
     """A run with its folder, not yet on record."""
-    recipe, dataset, eval_dataset = resolve(store, recipe)
+    recipe, dataset, eval_dataset = resolve(store, recipe, add)
     run = Run(
         name=(recipe.name or "").strip(),
         model=recipe.model,
@@ -98,7 +101,9 @@ def draft_run(store: Store, recipe: Recipe) -> Run:
     return run
 
 
-def resolve(store: Store, recipe: Recipe) -> tuple[Recipe, Dataset, Dataset | None]:
+def resolve(
+    store: Store, recipe: Recipe, add: DatasetAdder = add_dataset
+) -> tuple[Recipe, Dataset, Dataset | None]:
     """Make paths absolute and run names ids, and start importing the recipe's datasets."""
     exact = {}
     if recipe.start_from:
@@ -107,12 +112,14 @@ def resolve(store: Store, recipe: Recipe) -> tuple[Recipe, Dataset, Dataset | No
         if (name := getattr(recipe, field)) and (path := existing_path(name)):
             exact[field] = str(path)
     recipe = recipe.model_copy(update=exact)
-    return recipe, *_add_datasets(store, recipe)
+    return recipe, *_add_datasets(store, recipe, add)
 
 
-def _add_datasets(store: Store, recipe: Recipe) -> tuple[Dataset, Dataset | None]:
-    dataset = add_dataset(store, recipe.dataset, recipe.dataset_config, recipe.dataset_split)
-    return dataset, add_dataset(store, recipe.eval_dataset) if recipe.eval_dataset else None
+def _add_datasets(
+    store: Store, recipe: Recipe, add: DatasetAdder = add_dataset
+) -> tuple[Dataset, Dataset | None]:
+    dataset = add(store, recipe.dataset, recipe.dataset_config, recipe.dataset_split)
+    return dataset, add(store, recipe.eval_dataset) if recipe.eval_dataset else None
 
 
 def _finished_run(store: Store, id_or_name: str) -> Run:

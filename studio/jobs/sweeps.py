@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from sqlmodel import Session, col, select
@@ -14,6 +15,7 @@ from ..recipe import Recipe, RecipeError, parse_recipe
 from ..store.database import Store
 from ..store.tables import Run, Status, Sweep
 from . import comparing, runs
+from .datasets import add_dataset
 
 # The key of the grid in a recipe file, and in a request.
 GRID = "sweep"
@@ -28,7 +30,7 @@ def expand(recipe: Recipe, grid: object) -> list[Recipe]:
         raise RecipeError({GRID: f"Give each setting to vary a list of values, as in `{EXAMPLE}`."})
     for setting, values in grid.items():
         if not isinstance(values, list) or not values:
-            raise RecipeError({GRID: f"Give {setting} a list of values, as in `{EXAMPLE}`."})
+            raise RecipeError({GRID: f"Give {setting!r} a list of values, as in `{EXAMPLE}`."})
     if "name" in grid:
         raise RecipeError({GRID: "Runs are named after their settings. Take `name` out of the grid."})
     if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
@@ -59,10 +61,11 @@ def queue_sweep(store: Store, recipes: list[Recipe], settings: list[str], key: s
     for setting in settings:
         values = [getattr(recipe, setting) for recipe in recipes]
         sweep.grid[setting] = [value for at, value in enumerate(values) if value not in values[:at]]
+    # Adding a file reads all of it, so that is done once for the whole grid.
+    add = cache(add_dataset)
     drafts: list[Run] = []
-    unused = drafts
     try:
-        drafts.extend(runs.draft_run(store, recipe) for recipe in recipes)
+        drafts.extend(runs.draft_run(store, recipe, add) for recipe in recipes)
         with store.write() as session:
             if key and (earlier := session.exec(select(Sweep).where(Sweep.start_key == key)).first()):
                 return earlier
@@ -73,10 +76,11 @@ def queue_sweep(store: Store, recipes: list[Recipe], settings: list[str], key: s
                 run.name = runs.unused_name(session, f"{sweep.name} {label}"[: MAX_NAME - 4].strip())
                 run.recipe, run.sweep_id = run.recipe.model_copy(update={"name": run.name}), sweep.id
                 runs.enqueue_with_datasets(session, run)
-        unused = []
+        drafts.clear()
         return sweep
     finally:
-        for run in unused:
+        # Those that were not queued.
+        for run in drafts:
             shutil.rmtree(store.folder(run).path, ignore_errors=True)
 
 

@@ -9,9 +9,9 @@ from pydantic import BaseModel, WithJsonSchema
 from sse_starlette import EventSourceResponse
 
 from .. import __version__
-from ..jobs import datasets, hub_token, previews, runs, states
+from ..jobs import datasets, hub_token, previews, runs, states, sweeps
 from ..jobs.views import DatasetView, MetricView, PreviewView, RunView
-from ..recipe import Name, Recipe, parse_recipe
+from ..recipe import Name, Recipe, RecipeError, parse_recipe
 from ..store.database import Store
 from ..store.tables import Dataset, Job, Run, RunSummary
 from .dependencies import MAX_UPLOAD_BYTES, TheStore
@@ -106,6 +106,8 @@ def get_plan(store: TheStore, id: str) -> PreviewView:
 
 @router.post("/runs")
 def start_run(store: TheStore, recipe: RecipeBody, key: StartKey = None) -> RunView:
+    if sweeps.GRID in recipe:
+        raise RecipeError({sweeps.GRID: "This makes several runs. Send the recipe to /api/sweeps."})
     return _show(store, runs.start_run(store, parse_recipe(recipe), key))
 
 

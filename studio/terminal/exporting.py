@@ -50,6 +50,8 @@ def push(
     public: bool,
     as_json: bool,
 ) -> None:
+    # Before the export, which may take long.
+    repo = pushes.repo_name(repo)
     store = caught_up_store()
     format = format or ("merged" if runs.get_run(store, run).method == "full" else "adapter")
     made = _make(store, run, format, quantisation, step)

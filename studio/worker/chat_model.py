@@ -76,13 +76,13 @@ def _four_bit_options(weights: Weights) -> dict[str, Any]:
     trust = weights.trust_remote_code
     with torch.device("meta"):
         config = AutoConfig.from_pretrained(weights.folder, trust_remote_code=trust)
-        outline = AutoModelForCausalLM.from_config(config, trust_remote_code=trust)  # type: ignore[no-untyped-call]
+        outline = AutoModelForCausalLM.from_config(config, trust_remote_code=trust)
     left_whole = [
         name
         for name, module in outline.named_modules()
         if isinstance(module, torch.nn.Linear) and f"{name}.weight" not in weights.quantised
     ]
-    four_bits = BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+    four_bits = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,

@@ -89,6 +89,7 @@ def test_a_push_is_private_unless_asked(tuneloft, recipe):
 
     assert "https://hub.invalid/me/model, which is private" in tuneloft("push", "first", "me/model")[1]
     assert json.loads(tuneloft("push", "first", "me/model", "--public", "--json")[1])["private"] is False
+    assert tuneloft("push", "first", "my model")[0] == 2
     assert "adapter" in tuneloft("adapters")[1]
     assert tuneloft("fetch-llama-cpp")[::2] == (1, "llama.cpp was not installed.\n")
 

@@ -97,7 +97,7 @@ def test_a_sweep_is_queued_once_and_stops_as_one(stand_in_studio):
     ("grid", "words"),
     [
         ([1, 2], "a list of values"),
-        ({"lora_rank": 8}, "Give lora_rank a list"),
+        ({"lora_rank": 8}, "Give 'lora_rank' a list"),
         ({"lora_rnak": [8]}, "Did you mean lora_rank"),
         ({"lora_rank": [8, 0]}, "lora_rank: Input should be greater"),
         ({"holdout": [0.1, 0]}, "ranked on held-out rows"),
