@@ -1,0 +1,3 @@
+# Routes support tickets to a team. A few minutes on a laptop's CPU.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset: sample:support-tickets
