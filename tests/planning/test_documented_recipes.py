@@ -10,9 +10,9 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def test_the_table_of_settings_is_up_to_date():
-    script = runpy.run_path(str(ROOT / "scripts" / "recipe-docs"))
+    script = runpy.run_path(str(ROOT / "docs" / "update_recipes.py"))
 
-    assert script["PAGE"].read_text() == script["page"](), "Run scripts/recipe-docs"
+    assert script["PAGE"].read_text() == script["page"](), "Run docs/update_recipes.py"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)

@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Rewrites the table of settings in docs/recipes.md from the Recipe's fields."""
 
 import json
@@ -7,7 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from tuneloft.recipe import Recipe
 
-PAGE = Path(__file__).resolve().parent.parent / "docs" / "recipes.md"
+PAGE = Path(__file__).with_name("recipes.md")
 HEADER = "| Setting | Default | Meaning |\n|---|---|---|\n"
 
 
