@@ -9,7 +9,7 @@ import numpy as np
 from ..data.messages import Message
 from ..job_folder import Progress, Quantisation
 from ..prepared import Check
-from .llama_server import LlamaServer, ServerError
+from .llama_server import LlamaServer
 from .manifest import Manifest, Probe
 from .ollama import Frame, chat, prompt_for
 
@@ -79,7 +79,9 @@ def _check_modelfile(server: LlamaServer, manifest: Manifest, tokenizer: Any, fr
 
 def _prompts(tokenizer: Any) -> Iterator[tuple[str, list[Message], list[int]]]:
     for what, messages in CONVERSATIONS.items():
-        if prompt := prompt_for(tokenizer, messages):
+        prompt = prompt_for(tokenizer, messages) or ""
+        # Training never showed a conversation that the template refuses, or drops a message of.
+        if prompt.count(QUESTION) == len(messages):
             yield what, messages, tokenizer.encode(prompt, add_special_tokens=False)
 
 
@@ -101,13 +103,11 @@ def compare_outputs(
         progress("Running the GGUF to check it", done, len(positions))
         # The real next token is often one of the favourites too.
         places = {token: place for place, token in enumerate(probe.candidates[index])}
-        if chances := server.chances(_before(probe, index), list(places)):
-            kept = list(places.values())
-            own = np.log(np.maximum(chances, math.exp(FLOOR)))
-            recorded = [_shared_out(np.array(scores[index])[kept]) for scores in (probe.trained, probe.base)]
-            measured.append(np.stack([own, *recorded]))
-    if not measured:
-        raise ServerError("llama-server gave no probabilities.")
+        own = server.logits(_before(probe, index), list(places), manifest.stop_token_ids[0])
+        recorded = [
+            [scores[index][place] for place in places.values()] for scores in (probe.trained, probe.base)
+        ]
+        measured.append(_shared_out(np.array([own, *recorded])))
     exported, trained, base = np.concatenate(measured, axis=1)
 
     gap, change = np.abs(exported - trained).mean(), np.abs(trained - base).mean()
@@ -131,7 +131,8 @@ def compare_outputs(
 
 
 def _shared_out(scores: Any) -> Any:
-    return np.maximum(scores - np.logaddexp.reduce(scores), FLOOR)
+    """Each row as log-probabilities among its own candidates."""
+    return np.maximum(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True), FLOOR)
 
 
 def _before(probe: Probe, index: int) -> list[int]:
@@ -146,7 +147,7 @@ def check_stops(server: LlamaServer, manifest: Manifest, tokenizer: Any) -> Chec
         return Check(
             name="Stops", passed=False, detail=f"Generation runs on past {token}, which ends each answer."
         )
-    endings = [ending for probe in manifest.probes if (ending := _sure_ending(probe, stop))]
+    endings = [ending for probe in manifest.probes if (ending := _sure_ending(probe, stop, tokenizer))]
     if not endings:
         detail = (
             f"Generation ends at {token}. The trained model is not yet sure to write it on the rows tried."
@@ -157,11 +158,14 @@ def check_stops(server: LlamaServer, manifest: Manifest, tokenizer: Any) -> Chec
     return Check(name="Stops", passed=2 * stopped >= len(endings), detail=detail)
 
 
-def _sure_ending(probe: Probe, stop: int) -> tuple[list[int], int] | None:
+def _sure_ending(probe: Probe, stop: int, tokenizer: Any) -> tuple[list[int], int] | None:
     """From where on the trained model would write the row up to its stop, and how many tokens that is."""
     # A position's last candidate is the token that really comes next.
     ends = [index for index, tokens in enumerate(probe.candidates) if tokens[-1] == stop]
     start = end = ends[-1] + 1 if ends else 0
     while start and probe.trained[start - 1][-1] > SURE:
         start -= 1
+    # The server cannot begin an answer in the middle of a character.
+    while start < end and tokenizer.decode(probe.ids[len(_before(probe, start)) :]).startswith("\ufffd"):
+        start += 1
     return (_before(probe, start), end - start) if start < end else None

@@ -1,5 +1,6 @@
 """From a merged model to a GGUF and its Modelfile, through llama.cpp's own converter and quantiser."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -87,6 +88,9 @@ class GgufExport:
             for code in merged.glob("*.py"):
                 code.unlink()
 
+        if manifest.chat_template:
+            template = as_in_training(manifest.chat_template, manifest.thinking)
+            (merged / "chat_template.jinja").write_text(template, encoding="utf-8")
         with editing(merged / "tokenizer.json") as vocabulary:
             added = vocabulary["added_tokens"]
             for token in added:
@@ -114,6 +118,15 @@ class GgufExport:
                 f"{stage} failed with status {process.returncode}: {complaint(log)}\n"
                 f"This is the llama.cpp {self.tools.origin}. Try another release, or export the merged model."
             )
+
+
+def as_in_training(template: str, thinking: bool | None) -> str:
+    """llama-server hands a template today's date and its own choice of thinking. Training did neither."""
+    if "date_string" in template:
+        template = "{%- set date_string = left_undefined -%}\n" + template
+    if thinking is not None:
+        template = f"{{%- set enable_thinking = {json.dumps(thinking)} -%}}\n" + template
+    return template
 
 
 def _copy_to_the_job_log(log: Path) -> None:

@@ -1,5 +1,6 @@
 """A llama-server of our own, on a socket that only this user can reach."""
 
+import math
 import os
 import subprocess
 import tempfile
@@ -17,6 +18,9 @@ from ..errors import TuneloftError
 # A large model on few cores takes minutes to load, and as long to read a prompt.
 PATIENCE_SECONDS = 1800
 CONTEXT = 2048
+# Wider than any model's range of logits.
+LIFT = 300
+TEMPERATURE = 10
 
 
 class ServerError(TuneloftError):
@@ -36,25 +40,32 @@ class LlamaServer:
     def prompt_for(self, messages: list[Message]) -> str:
         return str(self._post("/apply-template", messages=messages)["prompt"])
 
-    def chances(self, ids: list[int], candidates: list[int]) -> list[float]:
-        """How the next token's probability is shared among these candidates alone."""
+    def logits(self, ids: list[int], candidates: list[int], stop: int) -> list[float]:
+        """The candidates' logits for the next token, all shifted by one unknown amount.
+
+        The server lists only its likeliest tokens, so a bias lifts these above the rest. It also insists on
+        writing a token, and fails on half a character, so `stop` is lifted higher still. The temperature
+        keeps the others' probabilities from rounding to zero.
+        """
+        biases = dict.fromkeys(candidates, LIFT) | {stop: 2 * LIFT}
         reply = self._complete(
             ids,
             n_predict=1,
-            # The same bias on each lifts them above all others, and keeps their ratios.
-            logit_bias=[[token, 200] for token in candidates],
-            samplers=["top_k"],
-            top_k=len(candidates),
-            n_probs=len(candidates),
+            logit_bias=list(biases.items()),
+            samplers=["top_k", "temperature"],
+            top_k=len(biases),
+            temperature=TEMPERATURE,
+            n_probs=len(biases),
             post_sampling_probs=True,
         )
-        # The server reports nothing for a token that is half of a character.
-        listed = (reply.get("completion_probabilities") or [{"top_probs": []}])[0]["top_probs"]
-        found = {entry["id"]: entry["prob"] for entry in listed}
-        return [found.get(token, 0.0) for token in candidates] if found else []
+        listed = reply.get("completion_probabilities") or [{"top_probs": []}]
+        found = {entry["id"]: entry["prob"] for entry in listed[0]["top_probs"]}
+        if not all(found.get(token) for token in candidates):
+            raise ServerError("llama-server gave no probability for a token. The weights may hold NaN.")
+        return [math.log(found[token]) * TEMPERATURE - biases[token] for token in candidates]
 
     def stops(self, ids: list[int], within: int, forced: int | None = None) -> bool:
-        bias = [] if forced is None else [[forced, 200]]
+        bias = [] if forced is None else [[forced, LIFT]]
         return bool(
             self._complete(ids, n_predict=within, temperature=0, logit_bias=bias)["stop_type"] == "eos"
         )
