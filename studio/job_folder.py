@@ -83,6 +83,20 @@ class PushSpec(BaseModel):
     private: bool = True
 
 
+class TrySpec(BaseModel):
+    """Score texts as answers to one row. The result is a `trial.TrialReport`.
+
+    `try` takes typed texts and loads no torch. `sample` has the model write them.
+    """
+
+    kind: Literal["try", "sample"]
+    recipe: Recipe
+    table: Path
+    # Among the table's usable rows.
+    position: int = 0
+    texts: list[str] = []
+
+
 class FetchSpec(BaseModel):
     """Download the pinned llama.cpp into the home folder. The result is a `llama_cpp.LlamaCpp`."""
 
@@ -97,7 +111,15 @@ class ChatSpec(BaseModel):
 
 
 Spec = Annotated[
-    ImportSpec | PrepareSpec | TrainSpec | EvaluateSpec | ExportSpec | PushSpec | FetchSpec | ChatSpec,
+    ImportSpec
+    | PrepareSpec
+    | TrainSpec
+    | EvaluateSpec
+    | ExportSpec
+    | PushSpec
+    | TrySpec
+    | FetchSpec
+    | ChatSpec,
     Field(discriminator="kind"),
 ]
 
@@ -105,8 +127,8 @@ Spec = Annotated[
 # note        text, level (info or warning), and perhaps fix: recipe changes for a clone
 # engine      name (tuned or stock), reason, token_budget, checkpointed_layers
 # metric      step, total_steps, loss, learning_rate, grad_norm, tokens, tokens_per_second, memory_bytes,
-#             seconds (this step), seconds_left
-# evaluation  step, loss: on held-out rows; step 0 is the model before training
+#             seconds (this step), seconds_left, and the rest of `store.tables.Measurements` where it applies
+# evaluation  step, loss: on held-out rows; step 0 is the model before training. DPO adds reward_accuracy
 # samples     step, samples: row, prompt, reference and answer for a few rows
 # checkpoint  step
 # rewind      step: metrics and evaluations after it no longer count
@@ -149,6 +171,11 @@ class JobFolder:
     @property
     def events(self) -> Path:
         return self.path / "events.jsonl"
+
+    @property
+    def stop_request(self) -> Path:
+        """Asks a train job to stop, wherever its ranks are. Whoever launches the job removes it first."""
+        return self.path / "stop"
 
     @property
     def start(self) -> Path:

@@ -17,8 +17,11 @@ from pydantic import (
     model_validator,
 )
 
+from .cluster import Cluster
 from .errors import InputError
+from .rewards.reward import Reward
 
+Task = Literal["sft", "text", "dpo", "grpo"]
 Method = Literal["lora", "qlora", "full"]
 Precision = Literal["bf16", "fp16", "fp32"]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
@@ -67,10 +70,11 @@ class Recipe(BaseModel):
     answer: Template | None = Field(
         None, title="Answer template", description="What the model should reply, as in `{quote} - {author}`."
     )
-    task: Literal["sft", "text"] | None = Field(
+    task: Task | None = Field(
         None,
         title="Task",
-        description="`sft` learns answers and `text` learns prose. From the data by default.",
+        description="`sft` learns answers, `text` prose, `dpo` which of two answers is preferred, and `grpo` "
+        "whatever is rewarded. From the data by default.",
     )
     train_on: Literal["answers", "everything"] = Field(
         "answers", title="Train on", description="Learn only the replies, or the prompts as well."
@@ -120,6 +124,44 @@ class Recipe(BaseModel):
         description="Projections that get an add-on, as in `q_proj`. All by default.",
     )
 
+    rewards: list[Reward] = Field(
+        [], max_length=32, title="Rewards", description="GRPO: what an answer is scored on, with weights."
+    )
+    num_generations: int = Field(
+        8,
+        ge=2,
+        le=256,
+        title="Answers for each prompt",
+        description="GRPO: they are ranked against each other.",
+    )
+    max_completion_length: int = Field(
+        256,
+        ge=1,
+        le=131_072,
+        title="Answer length",
+        description="GRPO: answers are cut after this many tokens.",
+    )
+    temperature: float = Field(
+        1.0, ge=0.05, le=2, title="Temperature", description="GRPO: higher makes the answers differ more."
+    )
+    beta: float | None = Field(
+        None,
+        ge=0,
+        le=10,
+        title="KL coefficient",
+        description="How firmly the model is held near its start. 0.1 for DPO and 0 for GRPO by default.",
+    )
+    num_iterations: int = Field(
+        1, ge=1, le=16, title="Steps for each sample", description="GRPO: more saves time on writing answers."
+    )
+    clip_range: float = Field(
+        0.2,
+        gt=0,
+        lt=1,
+        title="Policy clipping",
+        description="GRPO: how far a token's probability may move while a sample is used again.",
+    )
+
     learning_rate: float | None = Field(
         None, ge=0, le=1, title="Learning rate", description="How far each step moves the weights."
     )
@@ -149,7 +191,11 @@ class Recipe(BaseModel):
         None, ge=1, le=10_000_000, title="Steps", description="Updates to make. Give this or epochs."
     )
     batch_size: int | None = Field(
-        None, ge=1, le=8192, title="Batch size", description="Examples in each step, over all devices."
+        None,
+        ge=1,
+        le=8192,
+        title="Batch size",
+        description="Examples (GRPO: answers) in each step, over all devices.",
     )
     seed: int = Field(
         42,
@@ -226,8 +272,34 @@ class Recipe(BaseModel):
         None, gt=0, le=100_000, title="Memory limit", description="Most GPU memory to use, in GiB."
     )
     processes: int = Field(
-        1, ge=1, le=1, title="Processes", description="Training processes. A run uses one device."
+        1,
+        ge=1,
+        le=64,
+        title="GPUs",
+        description="Processes that share the work on each machine, one to a GPU.",
     )
+    parallelism: Literal["auto", "ddp", "fsdp"] = Field(
+        "auto",
+        title="Parallelism",
+        description="`ddp` gives each GPU the whole model. `fsdp` splits a model that is too large for one.",
+    )
+    sampler: Literal["auto", "builtin", "vllm", "vllm_server"] = Field(
+        "auto",
+        title="Sampler",
+        description="GRPO: what writes the answers. `vllm` shares the GPU; `vllm_server` takes one more.",
+    )
+    cluster: Cluster | None = Field(
+        None, title="Cluster", description="Train through Slurm or Kubernetes, instead of on this machine."
+    )
+
+    @property
+    def world_size(self) -> int:
+        return self.processes * (self.cluster.nodes if self.cluster else 1)
+
+    @property
+    def is_distributed(self) -> bool:
+        """Under torchrun. Naming a parallelism asks for that even on one GPU."""
+        return self.world_size > 1 or self.parallelism != "auto"
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:

@@ -10,7 +10,17 @@ from .data.records import Records
 # In a train or evaluate job's folder.
 ANSWERS = Path("verdict", "answers")
 
-MeasureName = Literal["loss", "exact_match", "final_number", "chrf", "stops", "general_loss"]
+MeasureName = Literal[
+    "loss",
+    "exact_match",
+    "final_number",
+    "chrf",
+    "stops",
+    "general_loss",
+    "preference_accuracy",
+    "likelier_chosen",
+    "reward",
+]
 Change = Literal["better", "worse", "same"]
 Conclusion = Literal["better", "worse", "no_clear_difference", "too_few_rows"]
 
@@ -21,6 +31,9 @@ TITLES: dict[MeasureName, str] = {
     "chrf": "chrF",
     "stops": "Stops by itself",
     "general_loss": "Loss on general text",
+    "preference_accuracy": "Preference accuracy",
+    "likelier_chosen": "Chosen answer is the likelier",
+    "reward": "Reward",
 }
 HEADLINES: dict[Conclusion, str] = {
     "better": "Better",
@@ -33,12 +46,17 @@ HEADLINES: dict[Conclusion, str] = {
 class Scores(BaseModel):
     """One model's figures. None where a measure does not suit the answers, or none were generated."""
 
-    loss: float
-    perplexity: float
+    # Of the reference answers, or DPO's chosen ones. GRPO has none.
+    loss: float | None = None
+    perplexity: float | None = None
+    reward: float | None = None
     # Shares, from 0 to 1.
     exact_match: float | None = None
     final_number: float | None = None
     stops: float | None = None
+    # Pairs whose chosen answer has gained on the rejected one. The base model ties with itself: one half.
+    preference_accuracy: float | None = None
+    likelier_chosen: float | None = None
     # From 0 to 100.
     chrf: float | None = None
     general_loss: float | None = None
@@ -61,7 +79,7 @@ class Comparison(BaseModel):
         return TITLES[self.name]
 
     def show(self, value: float) -> str:
-        if self.name in ("loss", "general_loss"):
+        if self.name in ("loss", "general_loss", "reward"):
             return f"{value:.3f}"
         return f"{value:.1f}" if self.name == "chrf" else f"{value:.1%}"
 
@@ -103,8 +121,8 @@ class Answer(BaseModel):
     stopped: bool
     # By `Verdict.measure`.
     score: float
-    # Of the reference answer.
-    loss: float
+    # Of the reference answer, if the run learnt from one.
+    loss: float | None
 
 
 class AnsweredRow(BaseModel):

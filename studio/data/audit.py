@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel
 
 from ..errors import NotFoundError
+from ..recipe import Task
 from .records import Records
 
 # Which file a row number refers to.
@@ -51,7 +52,7 @@ class Bin(BaseModel):
 
 
 class Audit(BaseModel):
-    task: Literal["sft", "text"]
+    task: Task
     # How the columns were read, in words.
     layout: str
     checksum: str

@@ -4,12 +4,12 @@ import difflib
 import re
 from collections.abc import Sequence
 from statistics import mean
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from ..errors import InputError
-from ..recipe import Recipe
+from ..recipe import Recipe, Task
 from .layouts import fold
 from .table import Cells, Row, cell_text
 
@@ -25,7 +25,7 @@ class Mapping(BaseModel):
     system: str | None = None
     prompt: str | None = None
     answer: str | None = None
-    task: Literal["sft", "text"] | None = None
+    task: Task | None = None
 
     @field_validator("*", mode="before")
     @classmethod

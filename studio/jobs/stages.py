@@ -21,6 +21,7 @@ from ..job_folder import (
     Quantisation,
     Spec,
     TrainSpec,
+    TrySpec,
 )
 from ..prepared import ExportReport, Prepared, PushReport
 from ..store import adapters, history
@@ -38,7 +39,9 @@ from ..store.tables import (
     Run,
     Scoring,
     Status,
+    Trial,
 )
+from ..trial import TrialReport
 from ..verdict import Verdict
 from . import chat, states
 from .datasets import table_folder
@@ -73,6 +76,14 @@ def spec_for(store: Store, job: Job) -> Spec:
         case Scoring():
             source = weights_folder(store, get_run(store, job.run_id), job.checkpoint)
             return EvaluateSpec(source=source, table=table_folder(store, job.dataset_id), answers=job.answers)
+        case Trial():
+            return TrySpec(
+                kind="try" if job.texts else "sample",
+                recipe=job.recipe,
+                table=table_folder(store, job.dataset_id),
+                position=job.position,
+                texts=job.texts,
+            )
         case Export():
             return ExportSpec(
                 source=weights_folder(store, get_run(store, job.run_id), job.checkpoint),
@@ -126,7 +137,10 @@ def check_datasets(session: Session, job: DataUser) -> None:
         if dataset.status != Status.finished:
             states.end(session, job, dataset.status, dataset.error, dataset.bad_input)
             return
-    states.wait(session, job, "evaluate" if isinstance(job, Scoring) else "prepare")
+    if isinstance(job, Trial):
+        states.wait(session, job, "try" if job.texts else "sample")
+    else:
+        states.wait(session, job, "evaluate" if isinstance(job, Scoring) else "prepare")
 
 
 def accept_result(store: Store, job: Job, result: dict[str, Any]) -> None:
@@ -143,6 +157,8 @@ def accept_result(store: Store, job: Job, result: dict[str, Any]) -> None:
                 _accept_training(session, job, result)
             case Scoring():
                 job.verdict = Verdict.model_validate(result)
+            case Trial():
+                job.report = TrialReport.model_validate(result)
             case Push():
                 report = PushReport.model_validate(result)
                 job.url, job.private = report.url, report.private

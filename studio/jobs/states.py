@@ -6,7 +6,7 @@ from ..errors import ConflictError, InputError, TuneloftError
 from ..store import history
 from ..store.tables import ACTIVE, JOB_TABLES, Chat, DataUser, Job, Run, Status, now
 
-ON_DEVICE = ("train", "evaluate", "export", "chat")
+ON_DEVICE = ("train", "evaluate", "export", "sample", "chat")
 
 
 def active_jobs(session: Session) -> list[Job]:

@@ -36,6 +36,10 @@ class Execution(BaseModel):
     seconds: float
     # The part of `seconds` spent in training steps, before any correction from past runs.
     step_seconds: float
+    # None for a single process. With several, the memory above is each one's.
+    parallelism: Literal["ddp", "fsdp"] | None = None
+    # GRPO: what writes the answers.
+    sampler: Literal["builtin", "vllm", "vllm_server"] | None = None
 
 
 class Choice(BaseModel):

@@ -13,6 +13,7 @@ from .tables import Event, Job, Measurements, Metric, Run
 # How many of the newest events of a kind are worth replaying. Other kinds are all kept.
 KEPT = {"status": 1, "progress": 1, "checkpoint": 1, "samples": 1, "log": 200}
 MEASURED = list(Measurements.model_fields)
+OF_EVERY_RUN = frozenset(MEASURED[: MEASURED.index("reward_margin")])
 METRICS = Metric.metadata.tables["metric"]
 
 
@@ -107,12 +108,15 @@ def _measurements(run_id: str) -> Any:
 
 
 def _by_name(row: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip(MEASURED, row[1:], strict=True))
+    named = zip(MEASURED, row[1:], strict=True)
+    return {name: value for name, value in named if value is not None or name in OF_EVERY_RUN}
 
 
 def _extremes(run: Run, points: int) -> Any:
     columns = METRICS.c
     kept = [func.min(columns.loss), func.max(columns.loss), func.max(columns.grad_norm)]
+    if run.prepared and run.prepared.audit.task == "grpo":
+        kept[:2] = [func.min(columns.reward), func.max(columns.reward)]
     stretch = columns.step // -(-run.step * len(kept) // points)
     ours = columns.run_id == run.id
     # Beside min() or max(), SQLite gives the other columns of the row that has it.

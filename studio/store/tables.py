@@ -16,6 +16,7 @@ from sqlmodel import Field, SQLModel
 from ..data.table import Table
 from ..prepared import ExportReport, Prepared
 from ..recipe import Recipe
+from ..trial import TrialReport
 from ..verdict import Verdict
 
 
@@ -52,6 +53,7 @@ def _holding(model: type[BaseModel]) -> Any:
 
 
 _STATUS: Any = Enum(Status, native_enum=False)
+_OPTIONAL_JSON: Any = JSON(none_as_null=True)
 
 
 def new_id() -> str:
@@ -200,6 +202,15 @@ class Scoring(DataUser, table=True):
     verdict: Verdict | None = Field(default=None, sa_type=_holding(Verdict))
 
 
+class Trial(DataUser, table=True):
+    """A recipe's rewards tried on typed texts or, without any, on samples from its model."""
+
+    recipe: Recipe = Field(sa_type=_holding(Recipe))
+    position: int = 0
+    texts: list[str] = Field(default_factory=list, sa_type=JSON)
+    report: TrialReport | None = Field(default=None, sa_type=_holding(TrialReport))
+
+
 class Export(Job, table=True):
     stage: str = "export"
     run_id: str = Field(foreign_key="run.id", ondelete="CASCADE", index=True)
@@ -240,7 +251,7 @@ class Chat(Job, table=True):
     socket: str | None = None
 
 
-JOB_TABLES: tuple[type[Job], ...] = (Dataset, Preview, Run, Scoring, Export, Push, Fetch, Chat)
+JOB_TABLES: tuple[type[Job], ...] = (Dataset, Preview, Run, Scoring, Trial, Export, Push, Fetch, Chat)
 
 
 class Measurements(SQLModel):
@@ -256,6 +267,19 @@ class Measurements(SQLModel):
     seconds: float | None = None
     seconds_left: float | None = None
     total_steps: int | None = None
+    # DPO: by how much, and how often, the chosen answer has gained on the rejected one.
+    reward_margin: float | None = None
+    reward_accuracy: float | None = None
+    # GRPO: the mean weighted sum, and each function's own mean.
+    reward: float | None = None
+    rewards: dict[str, float | None] | None = Field(default=None, sa_type=_OPTIONAL_JSON)
+    kl: float | None = None
+    completion_length: float | None = None
+    cut_off_share: float | None = None
+    # Of the prompts: all their answers scored the same, so they taught nothing.
+    no_spread_share: float | None = None
+    # With several processes, the tokens, seconds and memory_bytes of each.
+    ranks: list[dict[str, float]] | None = Field(default=None, sa_type=_OPTIONAL_JSON)
 
 
 class Metric(Measurements, table=True):

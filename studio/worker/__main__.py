@@ -21,10 +21,12 @@ MODULES = {
     "evaluate": ".evaluating",
     "export": ".exporting",
     "push": ".pushing",
+    "try": ".trying",
+    "sample": ".trying",
     "fetch": ".fetching",
     "chat": ".chatting",
 }
-WITHOUT_TORCH = ("import", "prepare", "push", "fetch")
+WITHOUT_TORCH = ("import", "prepare", "push", "try", "fetch")
 
 
 def main(folder: JobFolder) -> int:
