@@ -307,11 +307,20 @@ class Recipe(BaseModel):
             raise ValueError("Give epochs or max_steps, not both")
         return self
 
+    @model_validator(mode="before")
+    @classmethod
+    def _rewards_mean_grpo(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and values.get("rewards") and not values.get("task"):
+            return {**values, "task": "grpo"}
+        return values
+
     @field_validator("keep_best", "early_stopping")
     @classmethod
     def _has_rows_to_go_by(cls, wanted: object, others: ValidationInfo) -> object:
         if wanted and others.data.get("holdout") == 0 and not others.data.get("eval_dataset"):
             raise ValueError("This goes by the held-out loss. Set holdout above 0, or give eval_dataset")
+        if wanted and others.data.get("task") == "grpo":
+            raise ValueError("This goes by the held-out loss, which GRPO does not have. Remove it")
         return wanted
 
     def to_yaml(self) -> str:

@@ -19,6 +19,7 @@ FindingKind = Literal[
     "control_tokens",
     "lost",
     "cut",
+    "long_prompt",
     "reasoning_dropped",
     "overlap",
     "duplicate",
@@ -60,6 +61,7 @@ class Audit(BaseModel):
     source_rows: int
     skipped_rows: int
     # Rows of the token files. A long text, or a conversation trained turn by turn, fills several.
+    # For DPO these count pairs, each of which is two rows there.
     train_rows: int
     held_out_rows: int
     # In the training file, after cutting.
@@ -83,6 +85,8 @@ class Audit(BaseModel):
     # None where the template has no thinking mode.
     thinking: bool | None
     notes: list[str]
+    # GRPO: rows, of either file, that have no answer for a reward to read.
+    rows_without_answers: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import numpy as np
 
+from ..recipe import Task
 from .audit import FindingKind, Source
 from .chat_template import ControlToken
 from .examples import Example
@@ -32,17 +33,22 @@ class Auditor:
         folder: Path,
         files: ExitStack,
         tokenizer: Any,
+        task: Task,
         max_length: int,
         prompts: Container[int],
         held_out: Container[int],
     ) -> None:
         """`prompts` are the keys of the dataset's prompts, and `held_out` those of them to keep aside."""
         self._tokenizer = tokenizer
+        self._task = task
         self._max_length = max_length
         self._prompts = prompts
         self._held_out = held_out
         self._tokens = {use: files.enter_context(TokenWriter(folder / use)) for use in ("train", "held_out")}
         self._held_out_examples = files.enter_context((folder / "held_out.jsonl").open("w", encoding="ascii"))
+        self._requests = {
+            use: files.enter_context(RecordWriter(folder / use / "requests")) for use in self._tokens
+        }
         self._views = {
             name: files.enter_context(RecordWriter(folder / "views" / name)) for name in get_args(Source)
         }
@@ -52,6 +58,7 @@ class Auditor:
         # Of every sequence, before it is cut.
         self.lengths = array("q")
         self.stop_ids: set[int] = set()
+        self.rows_without_answers = 0
 
     def add_skip(self, source: Source, skip: Skip, cells: Cells | None) -> None:
         kind: FindingKind = "unreadable" if cells is None else "unusable"
@@ -60,7 +67,8 @@ class Auditor:
 
     def add(self, source: Source, example: Example, encoded: Encoded | BadRow) -> None:
         def find(kind: FindingKind, reason: str) -> None:
-            shown = [turn["content"] for turn in example.data.get("messages", ()) if turn["role"] != "system"]
+            turns = example.data.get("messages") or example.data.get("prompt", ())
+            shown = [turn["content"] for turn in turns if turn["role"] != "system"]
             self.findings.add(kind, source, example.row, reason, _excerpt(shown or example.data))
 
         if isinstance(encoded, BadRow):
@@ -75,14 +83,17 @@ class Auditor:
             find("cut", too_long)
         if any(b"\0\1" in sequence.mask[limit - 1 :] for sequence in sequences):
             find("lost", too_long)
-        if not (kept := [sequence for sequence in sequences if any(sequence.mask[1:limit])]):
-            reason = f"The answer starts after the maximum length of {limit:,} tokens."
+        kept = [sequence for sequence in sequences if self._task == "grpo" or any(sequence.mask[1:limit])]
+        if useless := self._why_useless(sequences, kept):
+            kind, reason = useless
+            if kind:
+                find(kind, reason)
             self._skip(source, example.row, reason, [self._pieces(sequence) for sequence in sequences])
             return
 
         if encoded.dropped_reasoning:
             find("reasoning_dropped", "Its reasoning is left out.")
-        if len(sequences) > 1:
+        if len(sequences) > 1 and self._task != "dpo":
             find("split", f"It makes {len(sequences):,} sequences.")
         first = self._first_seen.setdefault(fingerprint(source + to_json(example.data)), example.row)
         if first != example.row:
@@ -99,7 +110,27 @@ class Auditor:
     def never_trained(self, tokens: list[str]) -> list[str]:
         return [t for t in tokens if self._tokenizer.convert_tokens_to_ids(t) not in self._trained_ids]
 
+    def _why_useless(
+        self, sequences: list[Sequence], kept: list[Sequence]
+    ) -> tuple[FindingKind | None, str] | None:
+        """With the finding to file the row under, unless it is already among the lost answers."""
+        limit = self._max_length
+        if not kept or (self._task == "dpo" and len(kept) < 2):
+            return None, f"The answer starts after the maximum length of {limit:,} tokens."
+        if self._task == "grpo" and len(sequences[0].ids) > limit:
+            return "long_prompt", f"The prompt is longer than the maximum length of {limit:,} tokens."
+        if self._task == "dpo" and kept[0].ids == kept[1].ids:
+            return "unusable", "The chosen and the rejected answer are the same."
+        if self._task == "dpo" and kept[0].ids[:limit] == kept[1].ids[:limit]:
+            return "unusable", f"The two answers only differ after the maximum length of {limit:,} tokens."
+        return None
+
     def _keep(self, use: str, row: int, sequence: Sequence) -> None:
+        if self._task == "grpo":
+            self._tokens[use].add(sequence.ids, np.frombuffer(sequence.mask, dtype=bool))
+            self._requests[use].add(row, sequence.example)
+            self.rows_without_answers += sequence.example["answer"] is None
+            return
         # Whatever follows the last trained token would only cost time.
         end = sequence.mask.rindex(1, 0, self._max_length) + 1
         ids, mask = sequence.ids[:end], sequence.mask[:end]

@@ -71,14 +71,13 @@ class ChatTemplate:
             # A template is a program, and may fail in any way on a row that it did not expect.
             raise BadRow(f"The chat template refuses it: {str(error)[:200].rstrip('.')}.") from None
 
+    def request(self, messages: list[Message], tools: Any = None) -> str:
+        """A prompt whose answer the model is to write."""
+        return self.render([message for message, _ in self._fit_all(messages, tools)], tools, asking=True)
+
     def turns(self, messages: list[Message], tools: Any = None) -> Iterator[Turn]:
-        if self._hides_system and messages[0]["role"] == "system":
-            raise BadRow("The chat template leaves the system prompt out. Move it into the prompt.")
-        fitted = [self._fit(message) for message in messages]
+        fitted = self._fit_all(messages, tools)
         shown = [message for message, _ in fitted]
-        for text in texts_in([shown, tools]):
-            if found := self._control.search(text):
-                raise ControlToken(f"It spells out {found[0]}, which the model reads as a control token.")
         for position, (message, reasoning) in enumerate(fitted):
             if position and is_answer(message):
                 prompt = self.render(shown[:position], tools, asking=True)
@@ -107,6 +106,15 @@ class ChatTemplate:
         except BadRow:
             # It refuses aloud, and each row will say so in the template's own words.
             return False
+
+    def _fit_all(self, messages: list[Message], tools: Any) -> list[tuple[Message, str]]:
+        if self._hides_system and messages[0]["role"] == "system":
+            raise BadRow("The chat template leaves the system prompt out. Move it into the prompt.")
+        fitted = [self._fit(message) for message in messages]
+        for text in texts_in([[message for message, _ in fitted], tools]):
+            if found := self._control.search(text):
+                raise ControlToken(f"It spells out {found[0]}, which the model reads as a control token.")
+        return fitted
 
     def _fit(self, message: Message) -> tuple[Message, str]:
         """The message as this template takes it, and the reasoning that the row gave for it."""

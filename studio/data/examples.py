@@ -1,4 +1,4 @@
-"""Rows become examples: a conversation, a text or a preference pair, in one form whatever the file's."""
+"""Rows become examples: a conversation, a text, a preference pair or a prompt, whatever the file's form."""
 
 import json
 import tempfile
@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 from ..errors import InputError
+from ..recipe import Task
 from .importing import import_file
-from .layouts import Layout, fold, recognise
+from .layouts import Layout, fold, recognise, recognise_prompts
 from .mapping import Mapping, MappingError, Template, cell, list_columns, propose, text_columns
 from .messages import (
     BadRow,
@@ -35,6 +36,7 @@ Tell = Callable[[str], object]
 class Example:
     row: int
     # {"messages"}, {"text"} or {"prompt", "chosen", "rejected"}; a conversation may also have "tools".
+    # For GRPO, "messages" is the prompt alone, beside an "answer" or None, and the row's own "columns".
     data: dict[str, Any]
 
 
@@ -51,11 +53,8 @@ class Mapper:
             if (source := getattr(mapping, part))
         }
         self.layout = self._choose_layout(table_layout(table), sample)
-        self.task: Literal["sft", "text", "dpo"] = "sft"
-        if mapping.task == "text" or self.layout.kind == "text":
-            self.task = "text"
-        elif mapping.task is None and self.layout.kind == "preference":
-            self.task = "dpo"
+        usual: dict[str, Task] = {"text": "text", "preference": "dpo"}
+        self.task: Task = mapping.task or usual.get(self.layout.kind, "sft")
 
     def describe(self) -> str:
         parts = {part: f'"{column}"' for part, column in self.layout.parts.items()}
@@ -76,6 +75,20 @@ class Mapper:
 
     def _choose_layout(self, layout: Layout | None, sample: list[Row]) -> Layout:
         given = self._templates.keys() - {"system"}
+        if self._mapping.task == "dpo" and (layout is None or layout.kind != "preference"):
+            raise MappingError(
+                "task",
+                "DPO needs the columns `chosen` and `rejected`, and this table has "
+                f"{list_columns(self.table.table.columns)}. Rename them, or choose another task.",
+            )
+        if layout and layout.kind == "preference" and given == {"prompt"} and self._mapping.task != "text":
+            return layout
+        if self._mapping.task == "dpo" and given:
+            raise MappingError(
+                "answer", "DPO reads its answers from `chosen` and `rejected`. Remove this template."
+            )
+        if self._mapping.task == "grpo" and (layout is None or layout.kind == "text" or "prompt" in given):
+            return self._prompts_layout(layout)
         if len(given) == 2:
             return Layout("Templates", "pair", {})
         if self._mapping.task == "text" and given:
@@ -84,7 +97,7 @@ class Mapper:
             lengths = text_columns(sample)
             column = max(lengths, key=lambda name: (fold(name) == "text", lengths[name]), default="")
             return Layout("Plain text", "text", {"text": column})
-        if given and (layout is None or layout.kind != "pair"):
+        if given and self._mapping.task != "grpo" and (layout is None or layout.kind != "pair"):
             missing = "answer" if "prompt" in given else "prompt"
             raise MappingError(
                 missing,
@@ -100,6 +113,17 @@ class Mapper:
                 f"an answer. Give templates, such as {example}, or set `task: text` to learn plain text.",
             )
         return layout
+
+    def _prompts_layout(self, layout: Layout | None) -> Layout:
+        if "prompt" in self._templates:
+            return layout if layout and layout.kind == "pair" else Layout("Templates", "pair", {})
+        if prompts := recognise_prompts(self.table.table.columns):
+            return prompts
+        raise MappingError(
+            "prompt",
+            f"None of the columns {list_columns(self.table.table.columns)} is recognised as a prompt. "
+            'Give a template, such as `prompt: "{column}"`.',
+        )
 
     def _layout_of(self, cells: Cells) -> Layout:
         """A JSON file joined from several may change its layout from row to row."""
@@ -118,7 +142,9 @@ class Mapper:
             parts["answer"] = ""
         if self.task == "text":
             return {"text": _as_text(parts, layout)}
-        if layout.kind == "preference":
+        if self.task == "grpo":
+            data = self._read_request(parts) | {"columns": cells}
+        elif layout.kind == "preference":
             data = self._read_preference(parts)
         else:
             data = {"messages": self._with_system(self._read_turns(parts), parts)}
@@ -148,12 +174,26 @@ class Mapper:
             return messages
         return [{"role": "system", "content": cell_text(parts["system"])}, *messages[has_own:]]
 
+    def _read_request(self, parts: Cells) -> dict[str, Any]:
+        """Everything before the last answer. That answer, if there is one, is only for rewards to read."""
+        if "chosen" in parts:
+            turns = self._read_preference(parts)["messages"]
+        else:
+            turns = self._with_system(self._read_turns(parts), parts)
+        answer = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else ""
+        if "answer" in self._templates:
+            answer = parts["answer"]
+        if not turns or turns[-1]["role"] in ("system", "assistant") or not turns[-1]["content"].strip():
+            raise BadRow("The prompt is empty.")
+        return {"messages": turns, "answer": answer if answer.strip() else None}
+
     def _read_preference(self, parts: Cells) -> dict[str, Any]:
         chosen, rejected = (read_turns_or_text(parts[side], "assistant") for side in ("chosen", "rejected"))
         shared = 0
         while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
             shared += 1
-        prompt = self._with_system(chosen[:shared] or self._read_prompt(parts), parts)
+        repeated = [] if "prompt" in self._templates else chosen[:shared]
+        prompt = self._with_system(repeated or self._read_prompt(parts), parts)
         answers = {"chosen": chosen[shared:], "rejected": rejected[shared:]}
         for side, turns in answers.items():
             if not turns or turns[-1]["role"] != "assistant":
@@ -161,9 +201,12 @@ class Mapper:
             check_conversation(prompt + turns)
         if self.task == "dpo":
             return {"prompt": prompt, **answers}
-        # Nobody chose the earlier replies, so they are context.
-        context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
-        return {"messages": context + answers["chosen"]}
+        return {"messages": as_context(prompt) + answers["chosen"]}
+
+
+def as_context(prompt: list[Message]) -> list[Message]:
+    """Nobody chose the earlier replies in a prompt, so they are not trained."""
+    return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
 
 
 def table_layout(table: TableFolder) -> Layout | None:
@@ -218,7 +261,7 @@ class Preview:
     recognised: bool
     # Templates to start from, if it does.
     proposal: Mapping | None
-    # How the columns are read, in words, and the task that follows: sft, text or dpo.
+    # How the columns are read, in words, and the task that follows: a `recipe.Task`.
     layout: str | None = None
     task: str | None = None
     examples: list[Example] = field(default_factory=list)
@@ -230,7 +273,8 @@ class Preview:
 
 def preview(table: TableFolder, mapping: Mapping, limit: int = 5) -> Preview:
     """The first examples under a mapping, quickly enough to follow typing. A mistake is in the result."""
-    recognised = table_layout(table) is not None
+    has_prompts = mapping.task == "grpo" and recognise_prompts(table.table.columns)
+    recognised = bool(table_layout(table) or has_prompts)
     proposal = None if recognised else propose(table.page(0, SAMPLE_ROWS))
     try:
         mapper = Mapper(table, mapping)

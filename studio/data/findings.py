@@ -36,6 +36,11 @@ _WORDING: dict[FindingKind, tuple[Literal["info", "warning"], str, str]] = {
         "Answers cut off",
         "Their ends and their stop tokens are not trained. Raise the maximum length.",
     ),
+    "long_prompt": (
+        "warning",
+        "Prompts over the maximum length",
+        "They are skipped, because half a prompt asks for something else. Raise the maximum length.",
+    ),
     "reasoning_dropped": (
         "warning",
         "Reasoning that is not trained",
@@ -54,6 +59,7 @@ _WORDING: dict[FindingKind, tuple[Literal["info", "warning"], str, str]] = {
         "shows earlier turns differently from the last.",
     ),
 }
+_OF_LENGTH = ("lost", "cut", "long_prompt")
 
 
 class Findings:
@@ -82,9 +88,9 @@ class Findings:
                 )
                 if source == "evaluation":
                     finding.title += " (evaluation file)"
-                if kind in ("lost", "cut") and longer:
+                if kind in _OF_LENGTH and longer:
                     finding.fix = {"max_length": longer}
-                elif kind in ("lost", "cut"):
+                elif kind in _OF_LENGTH:
                     shorten = "The model takes no more tokens, so shorten the rows."
                     finding.detail = detail.replace("Raise the maximum length.", shorten)
                 elif kind == "reasoning_dropped" and thinking is False:

@@ -18,7 +18,7 @@ def prompt_key(example: Example) -> int:
     if "text" in example.data:
         prompt = example.data["text"]
     else:
-        messages = example.data["messages"]
+        messages = example.data.get("messages") or example.data["prompt"]
         prompt = next((turn for turn in messages if turn["role"] == "user"), messages[0])["content"]
     return fingerprint(" ".join(prompt.casefold().split()))
 

@@ -64,6 +64,20 @@ def recognise(columns: Iterable[str]) -> Layout | None:
     return None
 
 
+def recognise_prompts(columns: Iterable[str]) -> Layout | None:
+    """For GRPO, which needs no answers."""
+    named = {fold(column): column for column in reversed(list(columns))}
+    if not (prompt := next((name for name in (*_PROMPTS, "text") if name in named), None)):
+        return None
+    # As if the table had an answer, so that a context and a system prompt are found as usual.
+    layout = recognise(
+        [*(column for name, column in named.items() if name != prompt), "instruction", "output"]
+    )
+    assert layout
+    parts = {part: column for part, column in layout.parts.items() if column in named.values()}
+    return Layout("Prompts", "pair", parts | {"prompt": named[prompt]})
+
+
 def _pair_name(parts: dict[str, str]) -> str:
     prompt, answer = fold(parts["prompt"]), fold(parts["answer"])
     known = {("instruction", "output"): "Alpaca", ("instruction", "response"): "Dolly"}

@@ -1,7 +1,7 @@
 """A table, a recipe and a tokenizer become a prepared folder: token files, an audit and the tokenizer.
 
 audit.json        the Audit
-train/ held_out/  token files, in the order of the source
+train/ held_out/  token files, in the order of the source. For GRPO, `requests` holds each row's example
 held_out.jsonl    for each row of held_out/, its example and its source `row`
 tokenizer/        what the trainer loads and exports ship
 findings/ views/  the rows of each finding, and every row's decoded tokens, for the pages
@@ -20,7 +20,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..job_folder import Progress
-from ..recipe import Recipe
+from ..recipe import Recipe, Task
 from . import lengths
 from .audit import Audit, Source
 from .auditor import Auditor
@@ -32,7 +32,7 @@ from .messages import has_reasoning
 from .table import Skip, TableFolder, texts_in
 from .token_file import TokenFile
 from .tokenizer import Tokenization, set_up_tokenizer
-from .tokens import ChatEncoder, TextEncoder
+from .tokens import ChatEncoder, PairEncoder, PromptEncoder, TextEncoder
 
 _SETTINGS = {
     "system",
@@ -69,6 +69,8 @@ def prepare_data(
     mappers: dict[Source, Mapper] = {"dataset": _mapper(table, recipe)}
     if eval_table is not None:
         mappers["evaluation"] = _eval_mapper(eval_table, recipe, mappers["dataset"].task)
+    if recipe.task == "grpo" and context_length:
+        context_length = _room_for_prompts(recipe, context_length)
     path = cache / _key(recipe, mappers.values(), tokenizer_folder, context_length)
     if not path.exists():
         with new_folder(path) as folder:
@@ -78,13 +80,7 @@ def prepare_data(
 
 
 def _mapper(table: Path, recipe: Recipe) -> Mapper:
-    mapper = Mapper(TableFolder(table), Mapping.from_recipe(recipe))
-    if mapper.task == "dpo":
-        raise InputError(
-            "These rows are preference pairs, and training on preferences is not available. "
-            "Set `task: sft` to learn from the chosen answers."
-        )
-    return mapper
+    return Mapper(TableFolder(table), Mapping.from_recipe(recipe))
 
 
 def _eval_mapper(table: Path, recipe: Recipe, task: str) -> Mapper:
@@ -92,6 +88,15 @@ def _eval_mapper(table: Path, recipe: Recipe, task: str) -> Mapper:
         return _mapper(table, recipe.model_copy(update={"task": task}))
     except InputError as error:
         raise InputError(f"In the evaluation dataset: {error}") from None
+
+
+def _room_for_prompts(recipe: Recipe, context_length: int) -> int:
+    if recipe.max_completion_length >= context_length:
+        raise InputError(
+            f"The model takes {context_length:,} tokens in all, which leaves no room for a prompt. "
+            "Lower max_completion_length."
+        )
+    return context_length - recipe.max_completion_length
 
 
 def _key(recipe: Recipe, mappers: Iterable[Mapper], tokenizer: Path, context_length: int | None) -> str:
@@ -128,13 +133,13 @@ def _prepare(
     held_out = choose_held_out(prompts, share, recipe.seed)
 
     progress("Loading the tokenizer", 0, 0)
-    setup = set_up_tokenizer(tokenizer_folder, recipe, dataset.task == "sft", data_has_reasoning)
+    setup = set_up_tokenizer(tokenizer_folder, recipe, dataset.task != "text", data_has_reasoning)
     setup.tokenizer.save_pretrained(folder / "tokenizer")
     max_length = min(recipe.max_length, context_length or recipe.max_length)
-    encoder = _encoder(setup, recipe, max_length)
+    encoder = _encoder(setup, recipe, dataset.task, max_length)
 
     with ExitStack() as files:
-        auditor = Auditor(folder, files, setup.tokenizer, max_length, prompts.keys(), held_out)
+        auditor = Auditor(folder, files, setup.tokenizer, dataset.task, max_length, prompts.keys(), held_out)
         for source, mapper in mappers.items():
             stage = "Tokenising" if source == "dataset" else "Tokenising the evaluation rows"
             for batch in _batches(_counted(mapper, stage, progress)):
@@ -158,21 +163,24 @@ def _prepare(
         raise InputError(f"In the evaluation dataset: {problem}")
 
     notes = dataset.table.table.notes + setup.notes
-    if max_length < min(recipe.max_length, longest):
+    if max_length < min(recipe.max_length, longest) and dataset.task != "grpo":
         notes.append(f"The model takes {max_length:,} tokens at most, so rows are cut there.")
     if share and not len(held):
         notes.append("No rows are held out: there are too few different prompts to spare any.")
-    if unused := auditor.never_trained(recipe.special_tokens):
+    if dataset.task != "grpo" and (unused := auditor.never_trained(recipe.special_tokens)):
         notes.append(f"No trained text holds {', '.join(unused[:10])}, so the model will not write it.")
+    if recipe.train_on == "everything" and dataset.task in ("dpo", "grpo"):
+        notes.append(f"{dataset.task.upper()} learns from answers alone, so `train_on` has no effect.")
+    sides = 2 if dataset.task == "dpo" else 1
     tokens, trained = int(train.lengths.sum()), int(train.trained.sum())
     return Audit(
-        task="text" if dataset.task == "text" else "sft",
+        task=dataset.task,
         layout=dataset.describe(),
         checksum=dataset.table.table.checksum,
         source_rows=dataset.table.table.rows + dataset.table.table.unreadable,
         skipped_rows=auditor.findings.skip_reasons["dataset"].total(),
-        train_rows=len(train),
-        held_out_rows=len(held),
+        train_rows=len(train) // sides,
+        held_out_rows=len(held) // sides,
         tokens=tokens,
         trained_tokens=trained,
         trained_share=trained / tokens,
@@ -189,6 +197,7 @@ def _prepare(
         vocabulary_size=max(setup.tokenizer.get_vocab().values()) + 1,
         thinking=setup.thinking,
         notes=notes,
+        rows_without_answers=auditor.rows_without_answers,
     )
 
 
@@ -202,15 +211,22 @@ def _survey(mapper: Mapper, progress: Progress) -> tuple[Counter[int], bool]:
             reasons[item.reason] += 1
         else:
             prompts[prompt_key(item)] += 1
-            reasoning = reasoning or any(map(has_reasoning, item.data.get("messages", ())))
+            turns = item.data.get("messages") or item.data.get("chosen", ())
+            reasoning = reasoning or any(map(has_reasoning, turns))
     if not prompts:
         raise nothing_usable(reasons, FIX_THE_ROWS)
     return prompts, reasoning
 
 
-def _encoder(setup: Tokenization, recipe: Recipe, max_length: int) -> ChatEncoder | TextEncoder:
+def _encoder(
+    setup: Tokenization, recipe: Recipe, task: Task, max_length: int
+) -> ChatEncoder | PairEncoder | PromptEncoder | TextEncoder:
     if setup.template is None:
         return TextEncoder(setup, max_length)
+    if task == "dpo":
+        return PairEncoder(setup.tokenizer, setup.template, max_length)
+    if task == "grpo":
+        return PromptEncoder(setup.tokenizer, setup.template)
     return ChatEncoder(setup.tokenizer, setup.template, max_length, recipe.train_on == "everything")
 
 

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from .chat_template import ChatTemplate, Turn
-from .examples import Example
+from .examples import Example, as_context
 from .messages import BadRow, is_answer
 from .tokenizer import Tokenization, added_bos
 
@@ -136,6 +136,52 @@ class ChatEncoder:
         if self._everything:
             _train_everything(encoded.sequences)
         return encoded
+
+
+class PairEncoder:
+    """Two sequences for each example: the prompt with its chosen answer, then with its rejected one."""
+
+    def __init__(self, tokenizer: Any, template: ChatTemplate, max_length: int) -> None:
+        self._chat = ChatEncoder(tokenizer, template, max_length, everything=False)
+
+    def encode(self, examples: list[Example]) -> Iterator[Encoded | BadRow]:
+        sides = self._chat.encode([_side(e, side) for e in examples for side in ("chosen", "rejected")])
+        for chosen, rejected in zip(sides, sides, strict=True):
+            if isinstance(chosen, BadRow) or isinstance(rejected, BadRow):
+                yield chosen if isinstance(chosen, BadRow) else rejected
+            elif len(chosen.sequences) + len(rejected.sequences) > 2:
+                yield BadRow(
+                    "An answer has several turns, which this chat template cannot keep in one piece."
+                )
+            else:
+                yield Encoded(
+                    chosen.sequences + rejected.sequences,
+                    chosen.stop_ids | rejected.stop_ids,
+                    chosen.dropped_reasoning or rejected.dropped_reasoning,
+                )
+
+
+class PromptEncoder:
+    """The prompt alone, with nothing trained: the model writes the rest."""
+
+    def __init__(self, tokenizer: Any, template: ChatTemplate) -> None:
+        self._tokenizer, self._template = tokenizer, template
+
+    def encode(self, examples: list[Example]) -> Iterator[Encoded | BadRow]:
+        stop: int = self._tokenizer.convert_tokens_to_ids(self._template.stop)
+        for example in examples:
+            try:
+                text = self._template.request(example.data["messages"], example.data.get("tools"))
+            except BadRow as refusal:
+                yield refusal
+            else:
+                [ids] = _encode(self._tokenizer, [text])
+                yield Encoded([Sequence(ids, bytes(len(ids)), example.data)], {stop})
+
+
+def _side(pair: Example, side: str) -> Example:
+    tools = {"tools": pair.data["tools"]} if "tools" in pair.data else {}
+    return Example(pair.row, {"messages": as_context(pair.data["prompt"]) + pair.data[side], **tools})
 
 
 def _carries_on(before: Turn, turn: Turn) -> bool:
