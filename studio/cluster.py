@@ -66,6 +66,11 @@ class Cluster(BaseModel):
     memory_gb: int | None = Field(
         None, ge=1, le=65_536, title="RAM", description="GiB on each node. The cluster chooses by default."
     )
+    by_hand: bool = Field(
+        False,
+        title="Submit it myself",
+        description="Only write the script or manifest. The studio follows the run once it is submitted.",
+    )
 
     partition: str | None = Field(
         None, title="Partition", description="Slurm: the group of nodes to queue for, or several with commas."
@@ -128,3 +133,14 @@ class Cluster(BaseModel):
         if missing := [name for name in needed if not getattr(self, name)]:
             raise ValueError(f"Kubernetes needs these too: {', '.join(missing)}")
         return self
+
+
+class ClusterJob(BaseModel):
+    """A run's present turn on the cluster, as last seen."""
+
+    name: str
+    # The scheduler's own id, once it has taken the job.
+    id: str | None = None
+    state: Literal["waiting", "running", "ended"] = "waiting"
+    # In the scheduler's words, such as "PENDING (Resources)".
+    detail: str = ""
