@@ -1,4 +1,6 @@
-"""One entry of a recipe's `rewards`."""
+"""One entry of a recipe's `rewards`, and what it gives an answer."""
+
+from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -13,8 +15,16 @@ class Reward(BaseModel):
     # For `regex`.
     pattern: str | None = Field(None, max_length=10_000)
     code: str | None = Field(None, max_length=200_000)
+    # For `code`: the seconds that it may take over one step's answers.
+    time_limit: float = Field(60, gt=0, le=86_400)
 
     @model_validator(mode="before")
     @classmethod
     def _from_a_name(cls, value: object) -> object:
         return {"name": value} if isinstance(value, str) else value
+
+
+class Score(NamedTuple):
+    # None for no opinion.
+    value: float | None
+    reason: str | None = None
