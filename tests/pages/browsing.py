@@ -1,5 +1,6 @@
 """What a user does, for tests to do the same."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -7,6 +8,28 @@ from playwright.sync_api import expect
 
 STAND_INS = [sys.executable, str(Path(__file__).parents[1] / "core" / "stand_ins.py")]
 DOUBLES = "number,double\n" + "".join(f"{n},{2 * n}\n" for n in range(40))
+
+
+HOSTILE = '"><img src=x onerror=alert(1)><b>{{7*7}}'
+
+
+def start_scripted(studio, script=None, **settings):
+    """The id of a run whose stand-in worker follows the script."""
+    recipe = {"model": "some/model", "dataset": "sample:support-tickets", "system": json.dumps(script or {})}
+    return studio.client.post("/api/runs", json=recipe | settings).raise_for_status().json()["id"]
+
+
+def finish_scripted(studio, script=None, **settings):
+    return studio.wait_for_run(start_scripted(studio, script, **settings))["id"]
+
+
+def follow(page, name):
+    page.get_by_role("link", name=name, exact=True).click()
+
+
+def is_all_text(page):
+    """HOSTILE has not become elements."""
+    return page.locator("main img, main b").count() == 0
 
 
 def press(page, name):

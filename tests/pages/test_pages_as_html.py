@@ -48,7 +48,7 @@ def test_every_recipe_field_is_in_the_wizard_with_its_help(client, draft):
     pages = "".join(client.get(f"{draft}/{step}").text for step in ("source", "data", "model", "settings"))
     words = html.unescape(re.sub("</?code>", "`", pages))
     for name, field in Recipe.model_fields.items():
-        if name not in ("dataset", "start_from"):
+        if name not in ("dataset", "start_from", "rewards", "cluster"):
             assert f'name="{name}"' in pages
             assert field.description in words
 

@@ -42,6 +42,14 @@ on("click", async ({ target }) => {
   setTimeout(() => (target.textContent = "Copy"), 1500);
 });
 
+// A button that acts on ticked rows waits for one.
+function countTicks() {
+  const button = document.querySelector("[data-needs-ticks]");
+  if (button) button.disabled = ![...button.form.elements].some((control) => control.checked);
+}
+for (const kind of ["change", "htmx:afterSwap"]) on(kind, countTicks);
+addEventListener("pageshow", countTicks);
+
 // Uploads
 
 for (const kind of ["dragenter", "dragleave", "drop"]) {

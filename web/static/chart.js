@@ -6,7 +6,7 @@ const charts = new Set();
 // The steps that the user zoomed to, or null for the whole run.
 let zoom = null;
 
-const colour = (name, alpha = "") => () =>
+export const colour = (name, alpha = "") => () =>
   getComputedStyle(document.documentElement).getPropertyValue(name) + alpha;
 
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
@@ -55,7 +55,7 @@ function axis(options) {
 
 /**
  * Draws into a <figure> that holds a `.plot` and a `.reading`.
- * `styles` names a look for each line; `describe(index)` words the values at a point, or the latest for null.
+ * `styles` has each line's look, by name or as uPlot's options; `describe(index)` words the values at a point, or the latest for null.
  */
 export function lineChart(figure, { styles, tick, describe, lastStep }) {
   const box = figure.querySelector(".plot");
@@ -89,7 +89,7 @@ export function lineChart(figure, { styles, tick, describe, lastStep }) {
         }),
         axis({ size: 50, values: (_, values) => values.map(tick) }),
       ],
-      series: [{}, ...styles.map((style) => ({ spanGaps: true, pxAlign: 0, ...STYLES[style] }))],
+      series: [{}, ...styles.map((style) => ({ spanGaps: true, pxAlign: 0, ...(STYLES[style] ?? style) }))],
       hooks: { setCursor: [read], setData: [read, markIfEmpty], setSelect: [zoomToSelection] },
     },
     [[], ...styles.map(() => [])],

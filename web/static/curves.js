@@ -17,6 +17,24 @@ function plotted(name, value) {
   return name === "memory_bytes" ? value / 2 ** 30 : value;
 }
 
+/** A run's measurements, as an array for each of COLUMNS. */
+export async function readColumns(url) {
+  const response = await fetch(url);
+  if (!response.ok) throw new Error("The charts could not be loaded. Reload the page.");
+  const numbers = new Float32Array(await response.arrayBuffer());
+  const columns = {};
+  COLUMNS.forEach((name, offset) => {
+    const column = (columns[name] = []);
+    for (let index = offset; index < numbers.length; index += COLUMNS.length) {
+      column.push(plotted(name, numbers[index]));
+    }
+  });
+  return columns;
+}
+
+/** At the slider's end the average spans a tenth of the run, however long that is. */
+export const smoothingSpan = (steps, slider) => Math.max(steps / 10, 12) ** Number(slider.value);
+
 export class Curves {
   // Every column starts with step 0, which has only a held-out loss.
   #columns = Object.fromEntries(COLUMNS.map((name) => [name, [name === "step" ? 0 : null]]));
@@ -50,15 +68,8 @@ export class Curves {
   }
 
   async load(url) {
-    const response = await fetch(url);
-    if (!response.ok) throw new Error("The charts could not be loaded. Reload the page.");
-    const numbers = new Float32Array(await response.arrayBuffer());
-    COLUMNS.forEach((name, offset) => {
-      const column = this.#columns[name];
-      for (let index = offset; index < numbers.length; index += COLUMNS.length) {
-        column.push(plotted(name, numbers[index]));
-      }
-    });
+    const loaded = await readColumns(url);
+    for (const name of COLUMNS) this.#columns[name] = this.#columns[name].concat(loaded[name]);
   }
 
   addMetric(metric) {
@@ -83,8 +94,7 @@ export class Curves {
 
   #drawLoss() {
     const { step, loss } = this.#columns;
-    // At the slider's end the average spans a tenth of the run, however long that is.
-    const span = Math.max(step.length / 10, 12) ** Number(this.#slider.value);
+    const span = smoothingSpan(step.length, this.#slider);
     const heldOut = step.map((at) => this.#heldOut.get(at) ?? null);
     this.#plots.loss.setData([step, loss, smooth(loss, span), heldOut]);
   }

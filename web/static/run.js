@@ -53,6 +53,7 @@ const HANDLERS = {
   // These only change what the server renders.
   progress() {},
   note() {},
+  samples() {},
   engine() {},
 };
 

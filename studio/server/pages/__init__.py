@@ -2,11 +2,33 @@
 
 from fastapi import APIRouter
 
-from . import data_step, datasets, review_step, runs, wizard
+from . import (
+    comparing,
+    data_step,
+    datasets,
+    exports,
+    playground,
+    review_step,
+    runs,
+    sweep_step,
+    verdicts,
+    wizard,
+)
 from .rendering import error_page
 
 __all__ = ["error_page", "router"]
 
 router = APIRouter()
-for module in (runs, datasets, wizard, data_step, review_step):
+for module in (
+    datasets,
+    wizard,
+    data_step,
+    review_step,
+    sweep_step,
+    runs,
+    verdicts,
+    exports,
+    comparing,
+    playground,
+):
     router.include_router(module.router)

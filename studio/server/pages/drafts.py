@@ -32,6 +32,8 @@ class Draft(BaseModel):
     values: dict[str, str]
     # The form for a Hub dataset, as typed.
     hub: dict[str, str] = {}
+    # The values that a sweep tries for each setting, as typed.
+    grid: dict[str, str] = {}
     # The dataset that the templates were written or proposed for.
     mapped: str | None = None
 

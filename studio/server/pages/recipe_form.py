@@ -11,14 +11,24 @@ TEMPLATES = ("system", "prompt", "answer")
 MAPPING = (*TEMPLATES, "task")
 DATA_STEP = ("dataset", "dataset_config", "dataset_split", *MAPPING)
 MODEL_STEP = ("model", "revision", "trust_remote_code", "start_from")
-SETTINGS_STEP = tuple(name for name in Recipe.model_fields if name not in DATA_STEP + MODEL_STEP)
+SETTINGS_STEP = tuple(
+    name for name in Recipe.model_fields if name not in (*DATA_STEP, *MODEL_STEP, "rewards", "cluster")
+)
 
 UP_FRONT = ("name", "method", "epochs", "learning_rate", "batch_size", "max_length")
 ADVANCED = {
     "Learning": ("max_steps", "schedule", "warmup", "max_grad_norm", "weight_decay", "optimizer", "seed"),
     "LoRA": ("lora_rank", "lora_alpha", "lora_dropout", "target_modules"),
     "Tokens": ("train_on", "thinking", "special_tokens"),
-    "Checks along the way": ("holdout", "eval_dataset", "eval_steps", "checkpoint_steps"),
+    "Verdict": ("holdout", "eval_dataset", "verdict_answers", "sample_answers"),
+    "Checks along the way": (
+        "eval_steps",
+        "keep_best",
+        "early_stopping",
+        "checkpoint_steps",
+        "keep_checkpoints",
+    ),
+    "Tracking": ("tensorboard", "wandb"),
     "Speed and memory": (
         "engine",
         "precision",
@@ -31,6 +41,8 @@ ADVANCED = {
 }
 
 AUTOMATIC = "Chosen by the studio"
+# Where an empty field is not left to the studio.
+WHEN_EMPTY = {"early_stopping": "Never"}
 LABELS = {
     "auto": AUTOMATIC,
     "lora": "LoRA",
@@ -38,6 +50,7 @@ LABELS = {
     "full": "Full",
     "adapter": "Adapter",
     "merged": "Merged model",
+    "gguf": "GGUF",
     "true": "Yes",
     "false": "No",
     "sft": "Answers to prompts (sft)",
@@ -62,7 +75,11 @@ class FormField:
 @cache
 def form_fields() -> dict[str, FormField]:
     properties = Recipe.model_json_schema()["properties"]
-    return {name: _describe(name, schema) for name, schema in properties.items()}
+    return {
+        name: _describe(name, schema)
+        for name, schema in properties.items()
+        if name in SETTINGS_STEP + DATA_STEP + MODEL_STEP
+    }
 
 
 def _describe(name: str, schema: dict[str, Any]) -> FormField:
@@ -76,7 +93,7 @@ def _describe(name: str, schema: dict[str, Any]) -> FormField:
         title=schema["title"],
         help=schema["description"],
         kind="choice" if choices else kinds.get(shape["type"], "text"),
-        default=label(default) or ("" if shape["type"] == "array" else AUTOMATIC),
+        default=label(default) or ("" if shape["type"] == "array" else WHEN_EMPTY.get(name, AUTOMATIC)),
         options={choice: label(choice) for choice in choices if choice != default},
     )
 

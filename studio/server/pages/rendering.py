@@ -8,6 +8,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse,
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...data.limits import MAX_UPLOAD_BYTES
+from ...verdict import HEADLINES
 from .recipe_form import form_fields
 from .wording import FILTERS
 
@@ -23,7 +24,12 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters |= {function.__name__: function for function in FILTERS}
-_templates.globals |= {"fields": form_fields(), "page_size": PAGE_SIZE, "most_upload_bytes": MAX_UPLOAD_BYTES}
+_templates.globals |= {
+    "fields": form_fields(),
+    "headlines": HEADLINES,
+    "page_size": PAGE_SIZE,
+    "most_upload_bytes": MAX_UPLOAD_BYTES,
+}
 
 
 def render(request: Request, template: str, status: int = 200, **context: Any) -> HTMLResponse:

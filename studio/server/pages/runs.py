@@ -1,4 +1,4 @@
-"""The list of runs, and the page of one run with its downloads."""
+"""The list of runs, and the page of one run."""
 
 from typing import Annotated, Any
 
@@ -8,12 +8,13 @@ from pydantic import Json
 
 from ...data.samples import SAMPLES
 from ...hardware.detect import training_device
-from ...jobs import exports, runs
+from ...jobs import runs, sweeps, verdicts
 from ...recipe import Recipe
 from ...store.database import Store
 from ..dependencies import TheStore
 from . import curves
 from .drafts import create_draft
+from .exports import downloads_of
 from .recipe_form import to_form
 from .rendering import NOT_STORED, PAGE_SIZE, Offset, redirect, render
 
@@ -28,7 +29,7 @@ def list_runs(request: Request, store: TheStore, offset: Offset = 0) -> Response
     page = runs.list_runs(store, PAGE_SIZE + 1, offset)
     if not page and not offset:
         return render(request, "runs/welcome.html", sample=SAMPLES[0], device=training_device())
-    return render(request, "runs/list.html", runs=page, offset=offset)
+    return render(request, "runs/list.html", runs=page, offset=offset, sweeps=sweeps.list_sweeps(store))
 
 
 @router.get("/runs/{id}")
@@ -48,7 +49,9 @@ def _state(store: Store, id: str) -> dict[str, Any]:
     return {
         "run": run,
         "history": history,
-        "exports": {export.format: export for export in exports.list_exports(store, run.id)},
+        "samples": verdicts.samples_of(store, run.id),
+        "scorings": verdicts.list_scorings(store, run.id),
+        **downloads_of(store, run, None),
         "speed": curves.recent_mean(store, run, "tokens_per_second", STEPS_AVERAGED),
         "memory": curves.recent_mean(store, run, "memory_bytes", 1),
         # From the steps, because the clock would count the days that a run lay stopped.
@@ -94,20 +97,3 @@ def train_further(request: Request, store: TheStore, id: str) -> Response:
 
 def _open_wizard(request: Request, store: Store, recipe: Recipe, step: str) -> Response:
     return redirect(request, create_draft(store, to_form(recipe.model_dump())).address(step))
-
-
-@router.post("/runs/{id}/exports/{format}")
-def start_export(request: Request, store: TheStore, id: str, format: str) -> Response:
-    return show_state(request, store, exports.start_export(store, id, format).run_id)
-
-
-@router.post("/exports/{id}/stop")
-def stop_export(request: Request, store: TheStore, id: str) -> Response:
-    return show_state(request, store, exports.stop_export(store, id).run_id)
-
-
-@router.post("/exports/{id}/delete")
-def delete_export(request: Request, store: TheStore, id: str) -> Response:
-    export = exports.get_export(store, id)
-    exports.delete_export(store, id)
-    return show_state(request, store, export.run_id)

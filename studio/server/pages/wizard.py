@@ -71,6 +71,10 @@ def _show_models(request: Request, store: Store, draft: Draft, problems: dict[st
 def settings_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
     if draft.dataset(store) is None:
         return redirect(request, draft.address("data"))
+    return _show_settings(request, store, draft, None)
+
+
+def _show_settings(request: Request, store: Store, draft: Draft, key_problem: str | None) -> Response:
     problems = recipe_form.problems_in(draft.values)
     return render(
         request,
@@ -81,6 +85,8 @@ def settings_step(request: Request, store: TheStore, draft: TheDraft) -> Respons
         names=recipe_form.SETTINGS_STEP,
         up_front=recipe_form.UP_FRONT,
         uses_advanced=any(map(draft.values.get, set(recipe_form.SETTINGS_STEP) - set(recipe_form.UP_FRONT))),
+        has_wandb_key=hub_token.has_wandb_key(store),
+        key_problem=key_problem,
         advanced=recipe_form.advanced_groups(),
         datasets={dataset.id: dataset.name for dataset in datasets.list_datasets(store)},
     )
@@ -91,5 +97,10 @@ def change_settings(request: Request, store: TheStore, draft: TheDraft, posted: 
     draft = save_values(store, draft, posted, recipe_form.SETTINGS_STEP)
     if from_htmx(request):
         return settings_step(request, store, draft)
+    if key := posted.get("wandb_key", "").strip():
+        try:
+            hub_token.save_wandb_key(store, key)
+        except InputError as error:
+            return _show_settings(request, store, draft, str(error))
     # Review sends a recipe with a mistake back to the step that has it.
     return redirect(request, draft.address("review"))

@@ -8,9 +8,21 @@ from pathlib import PurePath
 from markupsafe import Markup, escape
 
 from ...data.table import cell_text
-from ...store.tables import RunSummary, now
+from ...store.tables import Export, RunSummary, now
 from ...units import duration, size
-from .recipe_form import label
+from .recipe_form import as_text, label
+
+MEASURES = {
+    "loss": "Lower is better",
+    "exact_match": "The same as the expected answer",
+    "final_number": "The last number is the expected one",
+    "chrf": "Overlap with the expected answer, 0 to 100",
+    "stops": "Ends before the length limit",
+    "general_loss": "A rise is a sign of forgetting",
+    "preference_accuracy": "The chosen answer has gained on the rejected one",
+    "likelier_chosen": "Whatever training did",
+    "reward": "The weighted sum. Higher is better",
+}
 
 
 def amount(value: float, noun: str = "") -> str:
@@ -45,21 +57,37 @@ def phase(run: RunSummary) -> str:
     return "Preparing" if run.active and run.stage != "train" else run.status.capitalize()
 
 
+def about_measure(name: str) -> str:
+    return MEASURES[name]
+
+
+def setting(value: object) -> str:
+    return label(as_text(value)) or "–"
+
+
+def export_name(export: Export) -> str:
+    name = f"{label(export.format)} {export.quantisation or ''}".strip()
+    return f"{name}, step {export.checkpoint:,}" if export.checkpoint else name
+
+
 def prose(message: str) -> Markup:
     """Messages are written for a terminal too, with code between backticks."""
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(message))))
 
 
 FILTERS: list[Callable[..., str]] = [
+    about_measure,
     ago,
     amount,
     cell_text,
     duration,
+    export_name,
     figure,
     label,
     parameters,
     phase,
     prose,
+    setting,
     short_name,
     size,
 ]
