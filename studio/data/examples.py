@@ -12,7 +12,7 @@ from typing import IO, Any
 from ..errors import InputError
 from ..recipe import Task
 from .importing import import_file
-from .layouts import Layout, fold, recognise, recognise_prompts
+from .layouts import Layout, fold, prompts_layout, recognise
 from .mapping import Mapping, MappingError, Template, cell, list_columns, propose, text_columns
 from .messages import (
     BadRow,
@@ -22,6 +22,7 @@ from .messages import (
     parse_cell,
     read_messages,
     read_tools,
+    read_transcript,
     read_turns_or_text,
 )
 from .table import Cells, Row, Skip, TableFolder, cell_text
@@ -88,7 +89,7 @@ class Mapper:
                 "answer", "DPO reads its answers from `chosen` and `rejected`. Remove this template."
             )
         if self._mapping.task == "grpo" and (layout is None or layout.kind == "text" or "prompt" in given):
-            return self._prompts_layout(layout)
+            return self._prompts_layout()
         if len(given) == 2:
             return Layout("Templates", "pair", {})
         if self._mapping.task == "text" and given:
@@ -114,11 +115,10 @@ class Mapper:
             )
         return layout
 
-    def _prompts_layout(self, layout: Layout | None) -> Layout:
-        if "prompt" in self._templates:
-            return layout if layout and layout.kind == "pair" else Layout("Templates", "pair", {})
-        if prompts := recognise_prompts(self.table.table.columns):
-            return prompts
+    def _prompts_layout(self) -> Layout:
+        layout = prompts_layout(self.table.table.columns)
+        if "prompt" in layout.parts or "prompt" in self._templates:
+            return layout
         raise MappingError(
             "prompt",
             f"None of the columns {list_columns(self.table.table.columns)} is recognised as a prompt. "
@@ -188,7 +188,7 @@ class Mapper:
         return {"messages": turns, "answer": answer if answer.strip() else None}
 
     def _read_preference(self, parts: Cells) -> dict[str, Any]:
-        chosen, rejected = (read_turns_or_text(parts[side], "assistant") for side in ("chosen", "rejected"))
+        chosen, rejected = (_read_side(parts[side]) for side in ("chosen", "rejected"))
         shared = 0
         while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
             shared += 1
@@ -228,12 +228,16 @@ def _as_text(parts: Cells, layout: Layout) -> str:
     if layout.kind == "conversation":
         values = [turn["content"] for turn in read_messages(parts["conversation"])]
     elif layout.kind == "preference":
-        values = [turn["content"] for turn in read_turns_or_text(parts["chosen"], "assistant")]
+        values = [turn["content"] for turn in _read_side(parts["chosen"])]
     else:
         values = [parts.get(part) for part in ("system", "text", "prompt", "context", "answer")]
     if not (text := _paragraphs(*values)):
         raise BadRow("The text is empty.")
     return text
+
+
+def _read_side(value: Any) -> list[Message]:
+    return read_transcript(value) or read_turns_or_text(value, "assistant")
 
 
 def _read_history(value: Any) -> list[Message]:
@@ -273,7 +277,7 @@ class Preview:
 
 def preview(table: TableFolder, mapping: Mapping, limit: int = 5) -> Preview:
     """The first examples under a mapping, quickly enough to follow typing. A mistake is in the result."""
-    has_prompts = mapping.task == "grpo" and recognise_prompts(table.table.columns)
+    has_prompts = mapping.task == "grpo" and "prompt" in prompts_layout(table.table.columns).parts
     recognised = bool(table_layout(table) or has_prompts)
     proposal = None if recognised else propose(table.page(0, SAMPLE_ROWS))
     try:

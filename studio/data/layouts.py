@@ -34,48 +34,46 @@ def fold(column: str) -> str:
     return re.sub(rf"[\s\u200b\ufeff{re.escape(string.punctuation)}]+", "_", column.casefold()).strip("_")
 
 
-def recognise(columns: Iterable[str]) -> Layout | None:
-    """Whole names are matched, in any case: "context" is not "text"."""
-    named = {fold(column): column for column in reversed(list(columns))}
-    unclaimed = dict(named)
+class _Names:
+    """A table's columns, each of which can play one part. Whole names are matched, in any case."""
 
-    def claim(**choices: tuple[str, ...]) -> dict[str, str]:
+    def __init__(self, columns: Iterable[str]) -> None:
+        self.all = {fold(column): column for column in reversed(list(columns))}
+        self._unclaimed = dict(self.all)
+
+    def claim(self, **choices: tuple[str, ...]) -> dict[str, str]:
         found = {}
         for part, names in choices.items():
-            if name := next((name for name in names if name in unclaimed), None):
-                found[part] = unclaimed.pop(name)
+            if name := next((name for name in names if name in self._unclaimed), None):
+                found[part] = self._unclaimed.pop(name)
         return found
 
-    extras = claim(**_EXTRAS)
-    if "chosen" in named and "rejected" in named:
-        parts = claim(prompt=_CONVERSATIONS + _PROMPTS, context=_CONTEXTS)
-        parts |= claim(chosen=("chosen",), rejected=("rejected",))
+
+def recognise(columns: Iterable[str]) -> Layout | None:
+    names = _Names(columns)
+    extras = names.claim(**_EXTRAS)
+    if "chosen" in names.all and "rejected" in names.all:
+        parts = names.claim(prompt=_CONVERSATIONS + _PROMPTS, context=_CONTEXTS)
+        parts |= names.claim(chosen=("chosen",), rejected=("rejected",))
         return Layout("Preference pairs", "preference", parts | extras)
-    pair = claim(prompt=_PROMPTS, context=_CONTEXTS, answer=_ANSWERS)
+    pair = names.claim(prompt=_PROMPTS, context=_CONTEXTS, answer=_ANSWERS)
     is_pair = "prompt" in pair and "answer" in pair
     # A column called "dialogue" beside a prompt and an answer is more likely a passage than a list of turns.
-    if parts := claim(conversation=_CONVERSATIONS[:2] if is_pair else _CONVERSATIONS):
+    if parts := names.claim(conversation=_CONVERSATIONS[:2] if is_pair else _CONVERSATIONS):
         name = "ShareGPT" if fold(parts["conversation"]) == "conversations" else "Messages"
         return Layout(name, "conversation", parts | extras)
     if is_pair:
         return Layout(_pair_name(pair), "pair", pair | extras)
-    if "text" in named and all(_ABOUT_A_TEXT.fullmatch(name) for name in named.keys() - {"text"}):
-        return Layout("Plain text", "text", {"text": named["text"]})
+    if "text" in names.all and all(_ABOUT_A_TEXT.fullmatch(name) for name in names.all.keys() - {"text"}):
+        return Layout("Plain text", "text", {"text": names.all["text"]})
     return None
 
 
-def recognise_prompts(columns: Iterable[str]) -> Layout | None:
-    """For GRPO, which needs no answers."""
-    named = {fold(column): column for column in reversed(list(columns))}
-    if not (prompt := next((name for name in (*_PROMPTS, "text") if name in named), None)):
-        return None
-    # As if the table had an answer, so that a context and a system prompt are found as usual.
-    layout = recognise(
-        [*(column for name, column in named.items() if name != prompt), "instruction", "output"]
-    )
-    assert layout
-    parts = {part: column for part, column in layout.parts.items() if column in named.values()}
-    return Layout("Prompts", "pair", parts | {"prompt": named[prompt]})
+def prompts_layout(columns: Iterable[str]) -> Layout:
+    """For GRPO, whichever parts there are: it needs no answer, and a template may be the prompt."""
+    claim = _Names(columns).claim
+    parts = claim(prompt=(*_PROMPTS, "text"), context=_CONTEXTS, answer=_ANSWERS, **_EXTRAS)
+    return Layout("Prompts", "pair", parts)
 
 
 def _pair_name(parts: dict[str, str]) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -89,6 +90,14 @@ def read_turns_or_text(value: Any, role: str) -> list[Message]:
     if is_conversation(parsed) or is_turn(value):
         return read_messages(parsed)
     return [{"role": role, "content": cell_text(value)}]
+
+
+def read_transcript(value: Any) -> list[Message]:
+    """A whole conversation as one text, the way Anthropic's preference pairs hold it. Otherwise nothing."""
+    if not (isinstance(value, str) and value.lstrip().startswith("Human:")):
+        return []
+    _, *pieces = re.split(r"(?:^\s*|\n\n)(Human|Assistant): ?", value)
+    return read_messages([{"role": r, "content": c} for r, c in zip(pieces[::2], pieces[1::2], strict=True)])
 
 
 def read_tools(value: Any) -> list[Any]:

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 import pytest
-from data_helpers import CASES, assistant, call, exchange, save, show, system, table_of, user
+from data_helpers import CASES, assistant, call, exchange, show, system, table_of, user
 
 from tuneloft.data.examples import preview
 from tuneloft.data.mapping import Mapping
@@ -12,11 +12,6 @@ from tuneloft.data.samples import SAMPLES, find_sample
 from tuneloft.errors import InputError
 
 QUOTE = {"quote": "Be kind.", "Author Name": "Anon", "tags": ["life", "love"], "year": None}
-
-
-@pytest.fixture
-def read(tmp_path):
-    return lambda *rows, **mapping: show(save(tmp_path, "rows.jsonl", list(rows)), **mapping)
 
 
 @pytest.mark.parametrize(

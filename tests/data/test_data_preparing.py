@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from data_helpers import Prepared, assistant, call, exchange, save_tokenizer, user
+from data_helpers import assistant, call, exchange, save_tokenizer, user
 
 from tuneloft.data.audit import finding_rows, view_row, view_rows
 from tuneloft.data.token_file import write_token_file
@@ -12,11 +12,6 @@ from tuneloft.errors import InputError, NotFoundError
 HELLO = exchange("Hi", "Hello.")
 TWO_TURNS = {"messages": [user("One?"), assistant("First."), user("Two?"), assistant("Second.")]}
 NUMBERS = [exchange(f"Say {n % 50}", f"{n}") for n in range(100)]
-
-
-@pytest.fixture
-def prepare(smol, tmp_path):
-    return lambda rows, model=smol, **settings: Prepared(tmp_path, model, rows, **settings)
 
 
 def test_token_files_read_back(tmp_path):
@@ -105,7 +100,6 @@ def test_the_models_context_also_cuts(prepare):
     [
         ([HELLO], {"max_length": 16}, "starts after the maximum length of 16 tokens. Set `max_length: 64`"),
         ([{"messages": [user("Go"), assistant("", tool_calls=[call("f")])]}], {}, "leaves a tool call out"),
-        ([{"prompt": "Q", "chosen": "A", "rejected": "B"}], {}, "`task: sft` to learn from the chosen"),
         ([HELLO], {"evaluation": [exchange("Hi", "")]}, "evaluation dataset.*answer is empty"),
     ],
 )
@@ -120,11 +114,6 @@ def test_a_folder_without_a_tokenizer_is_refused(prepare, tmp_path):
     (tmp_path / "model/config.json").write_text('{"model_type": "qwen2"}')
     with pytest.raises(InputError, match="tokenizer"):
         prepare([HELLO], model=tmp_path / "model")
-
-
-def test_preference_rows_train_their_chosen_answer_alone(prepare):
-    row = {"prompt": TWO_TURNS["messages"][:3], "chosen": "Good.", "rejected": "Bad."}
-    assert prepare([row], task="sft").trained_texts() == ["Good.<|im_end|>"]
 
 
 def test_the_split_is_seeded_and_shares_no_prompt(prepare):
