@@ -24,6 +24,8 @@ from .rewards.reward import Reward
 Task = Literal["sft", "text", "dpo", "grpo"]
 Method = Literal["lora", "qlora", "full"]
 Precision = Literal["bf16", "fp16", "fp32"]
+Parallelism = Literal["ddp", "fsdp"]
+Sampler = Literal["builtin", "vllm", "vllm_server"]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
 # A constraint also makes pydantic refuse text that is not valid Unicode, which JSON can carry.
 Template = Annotated[str, StringConstraints(max_length=1_000_000)]
@@ -278,12 +280,12 @@ class Recipe(BaseModel):
         title="GPUs",
         description="Processes that share the work on each machine, one to a GPU.",
     )
-    parallelism: Literal["auto", "ddp", "fsdp"] = Field(
+    parallelism: Literal["auto", Parallelism] = Field(
         "auto",
         title="Parallelism",
         description="`ddp` gives each GPU the whole model. `fsdp` splits a model that is too large for one.",
     )
-    sampler: Literal["auto", "builtin", "vllm", "vllm_server"] = Field(
+    sampler: Literal["auto", Sampler] = Field(
         "auto",
         title="Sampler",
         description="GRPO: what writes the answers. `vllm` shares the GPU; `vllm_server` takes one more.",
@@ -295,6 +297,9 @@ class Recipe(BaseModel):
     @property
     def world_size(self) -> int:
         return self.processes * (self.cluster.nodes if self.cluster else 1)
+
+    def beta_for(self, task: Task) -> float:
+        return self.beta if self.beta is not None else 0.1 if task == "dpo" else 0.0
 
     @property
     def is_distributed(self) -> bool:

@@ -3,10 +3,12 @@
 from collections import deque
 from statistics import fmean, median
 
+from ..recipe import Recipe
 from .plan import Note, Plan
 
 # Losses are compared as means over this many steps.
 WINDOW = 20
+SAMPLING_WINDOW = 5
 SLOW_FACTOR = 3.0
 
 
@@ -20,6 +22,7 @@ class Adviser:
         self._speeds: deque[float] = deque(maxlen=WINDOW)
         self._best_speed = 0.0
         self._held_out: list[tuple[int, float]] = []
+        self._samples: deque[tuple[float, float]] = deque(maxlen=SAMPLING_WINDOW)
         self._said: set[str] = set()
 
     def after_step(self, step: int, loss: float, tokens_per_second: float) -> list[Note]:
@@ -28,6 +31,28 @@ class Adviser:
         self._recent_losses.append(loss)
         self._speeds.append(tokens_per_second)
         return self._once(flat=self._flat_loss(step), slow=self._slow_steps())
+
+    def after_sampling(self, no_spread_share: float, cut_off_share: float, recipe: Recipe) -> list[Note]:
+        """For GRPO, whose loss says nothing."""
+        self._samples.append((no_spread_share, cut_off_share))
+        if len(self._samples) < SAMPLING_WINDOW:
+            return []
+        alike, cut_off = map(fmean, zip(*self._samples, strict=True))
+        no_spread = Note(
+            text=f"For {alike:.0%} of recent prompts, all answers scored the same, so they taught nothing. "
+            "Look at the answers. If they all fail, add a reward that gives part marks, or first train on "
+            "worked examples. If they all succeed, use harder prompts. A higher temperature and more answers "
+            "for each prompt also help.",
+            level="warning",
+            fix={"num_generations": min(256, 2 * recipe.num_generations)},
+        )
+        too_long = Note(
+            text=f"{cut_off:.0%} of recent answers were cut off at {recipe.max_completion_length:,} tokens. "
+            "If a reward looks at how an answer ends, allow longer ones.",
+            level="warning",
+            fix={"max_completion_length": min(131_072, 2 * recipe.max_completion_length)},
+        )
+        return self._once(alike=no_spread if alike > 0.7 else None, long=too_long if cut_off > 0.5 else None)
 
     def after_evaluation(self, step: int, loss: float) -> list[Note]:
         self._held_out.append((step, loss))

@@ -60,6 +60,15 @@ def speed_of(device: Device) -> Speed:
     return Speed(teraflops * 1e12, gigabytes * 1e9, known=name is not None)
 
 
+def link_speed(device: Device, nodes: int) -> float:
+    """Bytes a second between ranks. Data-centre cards are assumed to have their usual links."""
+    if device.kind == "cpu":
+        return 1e9
+    if speed_of(device).bytes_per_second < 1e12 or "RTX" in device.name:
+        return 12e9 if nodes == 1 else 3e9
+    return 250e9 if nodes == 1 else 150e9
+
+
 def _card(
     name: str, gib: float, kind: Literal["cuda", "rocm"], capability: tuple[int, int] | None = None
 ) -> Card:

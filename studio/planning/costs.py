@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..hardware.device import Device
-from ..recipe import Method, Precision, Recipe
-from .cards import GIB, speed_of
+from ..recipe import Method, Parallelism, Precision, Recipe, Sampler, Task
+from .cards import GIB, link_speed, speed_of
 from .shape import ModelShape
 from .steps import round_up, split_packed, split_padded
 
@@ -17,6 +17,8 @@ KEPT_CHECKPOINTS = 2
 COMPILE_SECONDS = 20
 # Four bits and two levels of scales.
 _QUANTISED_BYTES = 0.516
+# Answers are written in batches of at most this many tokens, prompts included.
+SAMPLING_TOKENS = 2**16
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,15 @@ class Setup:
     checkpointed_layers: int
     compile: bool
     trained_share: float
+    task: Task = "sft"
+    parallelism: Parallelism | None = None
+    sampler: Sampler | None = None
+    # GRPO: the most tokens in one rank's prompts and answers.
+    sampled_tokens: int = 0
+
+    @property
+    def shards(self) -> int:
+        return self.recipe.world_size if self.parallelism == "fsdp" else 1
 
     @property
     def width(self) -> int:
@@ -48,7 +59,13 @@ def optimizer_bytes(recipe: Recipe, trainable_weights: int) -> int:
     return trainable_weights * (2 if recipe.optimizer == "adamw_8bit" else 8)
 
 
+def keeps_reference(recipe: Recipe, task: Task, method: Method) -> bool:
+    """Whether a copy of the first trainable weights is held. An adapter's also serves the verdict."""
+    return task == "dpo" or (task == "grpo" and (method != "full" or recipe.beta_for(task) > 0))
+
+
 def memory(setup: Setup) -> dict[str, int]:
+    """Of one rank."""
     shape, trainable = setup.shape, setup.trainable_weights
     weights = shape.text_weights + shape.other_weights
     if setup.method == "full":
@@ -58,13 +75,44 @@ def memory(setup: Setup) -> dict[str, int]:
         packed = shape.layer_weights if setup.method == "qlora" else 0
         model = _QUANTISED_BYTES * packed + setup.width * (weights - packed) + (4 + setup.width) * trainable
         gradients = (4 + setup.width) * trainable
+    if keeps_reference(setup.recipe, setup.task, setup.method):
+        model += 4 * trainable
     return {
-        "Model": int(model),
-        "Gradients": gradients,
-        "Optimizer": optimizer_bytes(setup.recipe, trainable),
+        "Model": int(model / setup.shards + _gathered(setup)),
+        "Gradients": gradients // setup.shards,
+        "Optimizer": optimizer_bytes(setup.recipe, trainable) // setup.shards,
         "Activations": int(_activations(setup) + _head(setup)),
-        "Runtime": RUNTIME_BYTES,
+        **({"Sampling": sampling_bytes(setup)} if setup.sampler in ("builtin", "vllm") else {}),
+        # NCCL has buffers of its own.
+        "Runtime": RUNTIME_BYTES * (2 if setup.parallelism and setup.device.kind != "cpu" else 1),
     }
+
+
+def loading_bytes(setup: Setup) -> int:
+    """A 4-bit model is loaded whole before it is sharded."""
+    shape = setup.shape
+    if setup.method != "qlora" or setup.parallelism != "fsdp":
+        return 0
+    unpacked = shape.text_weights + shape.other_weights - shape.layer_weights
+    return int(_QUANTISED_BYTES * shape.layer_weights + setup.width * unpacked + RUNTIME_BYTES)
+
+
+def sampling_bytes(setup: Setup) -> int:
+    shape, recipe = setup.shape, setup.recipe
+    tokens = min(setup.sampled_tokens, SAMPLING_TOKENS)
+    cache = 2 * shape.layers * shape.key_width * setup.width * tokens
+    logits = 16 * shape.vocabulary * max(1, tokens // recipe.max_completion_length)
+    # vLLM has its own copy of the weights, and its own graphs.
+    return cache + logits + (2 * shape.text_weights + 2 * GIB if setup.sampler == "vllm" else 0)
+
+
+def _gathered(setup: Setup) -> float:
+    """FSDP holds the layer at work, the next one, the embedding and the head whole, with their gradients."""
+    if setup.parallelism != "fsdp":
+        return 0
+    shape = setup.shape
+    whole = 2 * shape.layer_weights / shape.layers + shape.text_weights - shape.layer_weights
+    return whole * (setup.width + (4 if setup.method == "full" else 0))
 
 
 def _kept_per_token(setup: Setup) -> float:
@@ -111,6 +159,8 @@ def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
     on_gpu, tuned = setup.device.kind != "cpu", setup.engine == "tuned"
     flops = speed.flops / (8 if on_gpu and setup.precision == "fp32" else 1)
     passes = 3 if setup.method == "full" else 2
+    # DPO, and GRPO with a KL term, first score each row under the model and under its reference.
+    passes += 2 * (setup.task in ("dpo", "grpo") and setup.recipe.beta_for(setup.task) > 0)
     layer_passes = passes + setup.checkpointed_layers / shape.layers
 
     traffic = (3.4 if setup.compile else 8) * setup.width * _kept_per_token(setup) * shape.layers
@@ -120,17 +170,37 @@ def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
     per_batch = layer_passes * weight_traffic / speed.bytes_per_second + shape.layers * 3e-4
     # Without graphs, the GPU waits for Python on small batches.
     shortest_batch = shape.layers * layer_passes * 3.5e-3 if on_gpu and not tuned else 0
+    link = link_speed(setup.device, setup.recipe.world_size // setup.recipe.processes)
+    travelling = (1 - 1 / setup.recipe.world_size) / link
+    if setup.parallelism == "fsdp":
+        # Each batch gathers the weights twice and scatters the gradients, while it computes.
+        moved = 2 * setup.width * shape.text_weights + 4 * setup.trainable_weights
+        shortest_batch = max(shortest_batch, moved * travelling)
 
     total = 0.0
     for lengths in steps:
+        if setup.sampler:
+            total += _sampling_seconds(setup, lengths, flops) / setup.recipe.num_iterations
         for group in (split_packed if tuned else split_padded)(lengths, setup.token_budget):
             rows = [lengths[row] for row in group]
             tokens = max(rows) * len(rows) if not tuned else round_up(sum(rows)) if on_gpu else sum(rows)
             attention = 5 * layer_passes * shape.layers * shape.query_width * sum(n * n for n in rows) / flops
             head = per_trained_token * setup.trained_share * sum(rows)
             total += max(shortest_batch, per_batch + per_token * tokens + attention + head)
-    update = 48 * setup.trainable_weights / speed.bytes_per_second + 0.003
-    return total / len(steps) + update
+    update = 48 * setup.trainable_weights / setup.shards / speed.bytes_per_second + 0.003
+    summing = 8 * setup.trainable_weights * travelling if setup.parallelism == "ddp" else 0
+    return total / len(steps) + update + summing
+
+
+def _sampling_seconds(setup: Setup, lengths: list[int], flops: float) -> float:
+    """If some answer runs to the limit. Each token reads every weight, and waits for each kernel."""
+    shape, weights = setup.shape, setup.shape.active_weights + setup.shape.head_weights
+    each_weight = {"lora": 1, "qlora": 2.3, "full": 1 if setup.precision == "fp32" else 4}[setup.method]
+    read = setup.width * (each_weight * weights + 2 * shape.layers * shape.key_width * sum(lengths))
+    on_gpu, fast = setup.device.kind != "cpu", shape.tuned or setup.sampler != "builtin"
+    launches = shape.layers * (2e-4 if on_gpu and fast else 1e-3)
+    token = read / speed_of(setup.device).bytes_per_second + 2 * weights * len(lengths) / flops + launches
+    return setup.recipe.max_completion_length * token
 
 
 def start_seconds(setup: Setup) -> float:

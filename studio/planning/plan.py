@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from ..hardware.device import Device
-from ..recipe import Method, Precision
+from ..recipe import Method, Parallelism, Precision, Sampler
 
 
 class Learning(BaseModel):
@@ -37,9 +37,9 @@ class Execution(BaseModel):
     # The part of `seconds` spent in training steps, before any correction from past runs.
     step_seconds: float
     # None for a single process. With several, the memory above is each one's.
-    parallelism: Literal["ddp", "fsdp"] | None = None
+    parallelism: Parallelism | None = None
     # GRPO: what writes the answers.
-    sampler: Literal["builtin", "vllm", "vllm_server"] | None = None
+    sampler: Sampler | None = None
 
 
 class Choice(BaseModel):

@@ -11,8 +11,9 @@ from ..units import size
 from . import costs
 from .cards import CARDS, speed_of
 from .learning import choose_learning
-from .plan import Choice, Execution, Note, Plan
-from .search import Work, fastest_setup, usual_precision
+from .plan import Choice, Execution, Learning, Note, Plan
+from .sampling import check_sampler, choose_sampler
+from .search import Work, fastest_setup, obstacle_to_sharding, usual_precision
 
 METHOD_NAMES: dict[Method, str] = {"full": "Full tuning", "lora": "LoRA", "qlora": "QLoRA"}
 SPEED_SETTINGS = ("engine", "precision", "token_budget", "checkpointed_layers", "compile")
@@ -23,9 +24,9 @@ def make_plan(work: Work, *, hypothetical: bool = False, past_slowdowns: Sequenc
     slowdown = median(past_slowdowns) if past_slowdowns and not hypothetical else 1.0
     methods = {method: _execution(work, method, slowdown) for method in METHOD_NAMES}
     chosen = methods[_method(work, methods)]
-    learning, choices = choose_learning(
-        work.recipe, work.shape, chosen.method, len(work.lengths), len(work.held_out_lengths)
-    )
+    if work.task == "grpo":
+        check_sampler(work.recipe, work.device, chosen.method, work.has_vllm)
+    learning, choices = _learning(work, chosen.method)
     return Plan(
         device=work.device,
         hypothetical=hypothetical,
@@ -39,8 +40,17 @@ def make_plan(work: Work, *, hypothetical: bool = False, past_slowdowns: Sequenc
     )
 
 
+def _learning(work: Work, method: Method) -> tuple[Learning, list[Choice]]:
+    held_out = len(work.held_out_lengths) * work.examples // len(work.lengths)
+    return choose_learning(work.recipe, work.shape, method, work.examples, held_out, work.task)
+
+
 def _check_device_can(work: Work) -> None:
     recipe, usual = work.recipe, usual_precision(work.device)
+    if work.task == "dpo" and recipe.beta == 0:
+        raise InputError("DPO learns nothing with beta at 0. Leave it empty for 0.1.")
+    if recipe.parallelism == "fsdp" and (obstacle := obstacle_to_sharding(work)):
+        raise InputError(f"{obstacle}. Set parallelism to auto or ddp.")
     if work.device.kind == "cpu" and recipe.optimizer == "adamw_8bit":
         raise InputError("8-bit AdamW needs a GPU. Set optimizer to adamw.")
     if recipe.precision not in (None, usual, "fp32") and usual != "bf16":
@@ -62,11 +72,10 @@ def _method(work: Work, methods: dict[Method, Execution]) -> Method:
 def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
     setup = fastest_setup(work, method)
     memory, training = costs.memory(setup), work.training_seconds(setup)
-    learning, _ = choose_learning(
-        work.recipe, work.shape, method, len(work.lengths), len(work.held_out_lengths)
-    )
+    learning, _ = _learning(work, method)
     evaluated = (ceil(learning.total_steps / learning.eval_steps) + 1) * int(work.held_out_lengths.sum())
-    evaluation_share = evaluated / 2 / (learning.epochs * int(work.lengths.sum()))
+    # GRPO has no held-out loss.
+    evaluation_share = (work.task != "grpo") * evaluated / 2 / (learning.epochs * int(work.lengths.sum()))
     verdict = costs.verdict_seconds(training * slowdown) if evaluated else 0
     return Execution(
         method=method,
@@ -81,6 +90,8 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
         disk_bytes=costs.disk_bytes(setup),
         seconds=costs.start_seconds(setup) + training * slowdown * (1 + evaluation_share) + verdict,
         step_seconds=training,
+        parallelism=setup.parallelism,
+        sampler=setup.sampler,
     )
 
 
@@ -99,7 +110,9 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         method = (
             f"LoRA would need {size(methods['lora'].peak_bytes)}, and {size(work.available_bytes)} is free."
         )
-    if chosen.engine == "stock":
+    if chosen.parallelism == "fsdp":
+        engine = "The tuned path needs the whole model on each GPU, so Unsloth's own runs the shards."
+    elif chosen.engine == "stock":
         engine = f"The tuned path does not know the {shape.family} architecture, so Unsloth's own runs it."
     else:
         engine = "Rows are laid end to end with no padding" + (
@@ -136,6 +149,12 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         ),
         "compile": ("yes" if chosen.compile else "no", compiling),
     }
+    if chosen.parallelism == "ddp":
+        choices["parallelism"] = ("DDP", "Each GPU holds the whole model, and takes a share of every step.")
+    elif chosen.parallelism == "fsdp":
+        choices["parallelism"] = ("FSDP", "One GPU cannot hold the run, so the model is split among them.")
+    if chosen.sampler:
+        choices["sampler"] = choose_sampler(recipe, shape, work.device, chosen.method, work.has_vllm)
     return [
         Choice(setting=setting, value=value, reason=reason)
         for setting, (value, reason) in choices.items()
@@ -168,6 +187,13 @@ def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
         )
     if work.recipe.compile is not None and work.recipe.compile != chosen.compile:
         notes.append(Note(text="The compile setting applies only to the tuned path on a GPU."))
+    if work.recipe.lora_dropout and work.task in ("dpo", "grpo"):
+        notes.append(Note(text=f"{work.task.upper()} compares passes over one row, so dropout is left off."))
+    if idle := max(0, work.recipe.world_size - work.steps.most_rows):
+        text = f"A step has too few rows for every GPU, so {idle} of them would stand idle."
+        notes.append(Note(text=text, level="warning", fix={"batch_size": 2 * work.recipe.world_size}))
+    if work.recipe.world_size > 1:
+        notes.append(Note(text="Memory is for each GPU. The time assumes the usual links between them."))
     if abs(slowdown - 1) > 0.05:
         notes.append(Note(text=f"The time is scaled by {slowdown:.2f}, from earlier runs on this device."))
     elif not speed_of(work.device).known:
@@ -201,9 +227,13 @@ def _smaller_runs(work: Work, method: Method) -> list[tuple[dict[str, Any], str]
     runs = [(unset, "It would with the speed settings left to the studio.")] if unset else []
     if work.available_bytes < work.device.free_bytes:
         runs.append(({"memory_limit_gb": None}, "It would without your memory limit."))
-    if method == "full" and work.device.kind != "cpu":
+    if work.recipe.parallelism == "ddp":
+        runs.append(({"parallelism": "auto"}, "It would with the model split among the GPUs."))
+    if method == "full" and work.device.kind != "cpu" and work.recipe.parallelism != "fsdp":
         runs.append(({**unset, "optimizer": "adamw_8bit"}, "It would with the 8-bit optimizer."))
     runs += [({**unset, "method": name}, f"{METHOD_NAMES[name]} would fit.") for name in ("lora", "qlora")]
+    if work.task == "grpo":
+        return runs
     for length in (2**power for power in range(16, 6, -1) if 2**power < work.longest_row):
         advice = f"QLoRA would fit with rows cut to {length:,} tokens."
         runs.append(({**unset, "method": "qlora", "max_length": length}, advice))

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ..hardware.device import Device
-from ..recipe import Method, Precision, Recipe
+from ..recipe import Method, Parallelism, Precision, Recipe, Task
 from . import costs
 from .cards import GIB
 from .costs import Setup
 from .learning import batch_size_for, total_steps_for
+from .sampling import choose_sampler
 from .shape import ModelShape
-from .steps import Lengths, Steps, round_up
+from .steps import Lengths, Steps, round_up, share_out, steps_for
 
 # Left free, for the estimate's error and for what else uses the device.
 HEADROOM = 0.06
@@ -31,15 +32,30 @@ class Work:
     lengths: Lengths
     trained_share: float
     held_out_lengths: Lengths
+    task: Task = "sft"
+    has_vllm: bool = False
+
+    @property
+    def examples(self) -> int:
+        return len(self.lengths) // (2 if self.task == "dpo" else 1)
 
     @cached_property
     def total_steps(self) -> int:
-        return total_steps_for(self.recipe, len(self.lengths))
+        return total_steps_for(self.recipe, self.examples, self.task)
+
+    @cached_property
+    def steps(self) -> Steps:
+        size = batch_size_for(self.recipe, self.examples, self.task)
+        return steps_for(self.recipe, self.task, self.lengths, size)
 
     @cached_property
     def sample_steps(self) -> list[list[int]]:
-        size = batch_size_for(self.recipe, len(self.lengths))
-        return Steps(self.lengths, size, self.recipe.seed).sample(self.total_steps, max(4, 2048 // size))
+        """Row lengths in some steps, on the busiest rank: the others wait for it."""
+        sample = self.steps.sample(self.total_steps, max(4, 2048 // self.steps.most_rows))
+        return [
+            max(([rows[row] for row in share] for share in share_out(rows, self.recipe.world_size)), key=sum)
+            for rows in sample
+        ]
 
     @cached_property
     def longest_row(self) -> int:
@@ -55,7 +71,8 @@ class Work:
         return self.recipe.precision or usual_precision(self.device)
 
     def fits(self, setup: Setup) -> bool:
-        return sum(costs.memory(setup).values()) <= self.available_bytes * (1 - HEADROOM)
+        peak = max(sum(costs.memory(setup).values()), costs.loading_bytes(setup))
+        return peak <= self.available_bytes * (1 - HEADROOM)
 
     def training_seconds(self, setup: Setup) -> float:
         return costs.step_seconds(setup, self.sample_steps) * self.total_steps
@@ -80,7 +97,25 @@ def usual_precision(device: Device) -> Precision:
 def fastest_setup(work: Work, method: Method) -> Setup:
     """The fastest that fits or, when none does, the smallest."""
     recipe = work.recipe
-    tuned = recipe.engine == "auto" and work.shape.tuned
+    if recipe.parallelism != "auto":
+        return _fastest(work, method, recipe.parallelism)
+    whole = _fastest(work, method, "ddp" if recipe.is_distributed else None)
+    can_shard = recipe.is_distributed and not obstacle_to_sharding(work)
+    return _fastest(work, method, "fsdp") if can_shard and not work.fits(whole) else whole
+
+
+def obstacle_to_sharding(work: Work) -> str | None:
+    if work.task in ("dpo", "grpo"):
+        return f"{work.task.upper()} needs the whole model on each GPU"
+    if work.recipe.optimizer == "adamw_8bit":
+        return "8-bit AdamW needs whole weights on each GPU"
+    return "New special tokens need the whole embedding on each GPU" if work.recipe.special_tokens else None
+
+
+def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Setup:
+    recipe = work.recipe
+    tuned = recipe.engine == "auto" and work.shape.tuned and parallelism != "fsdp"
+    sampler, _ = choose_sampler(recipe, work.shape, work.device, method, work.has_vllm)
     if work.device.kind == "cpu":
         compiling = [False]
     elif not tuned:
@@ -100,6 +135,10 @@ def fastest_setup(work: Work, method: Method) -> Setup:
             checkpointed_layers=0,
             compile=compiled,
             trained_share=work.trained_share,
+            task=work.task,
+            parallelism=parallelism,
+            sampler=sampler if work.task == "grpo" else None,
+            sampled_tokens=work.steps.most_rows * work.longest_row // recipe.world_size,
         )
         for compiled in compiling
         for budget in _budgets(work)

@@ -7,6 +7,8 @@ from math import ceil
 import numpy as np
 from numpy.typing import NDArray
 
+from ..recipe import Recipe, Task
+
 Lengths = NDArray[np.integer]
 
 
@@ -15,7 +17,7 @@ class Steps:
 
     def __init__(self, lengths: Lengths, batch_size: int, seed: int) -> None:
         self.lengths = np.asarray(lengths, dtype=np.int64)
-        self.batch_size = batch_size
+        self.batch_size = self.most_rows = batch_size
         self.per_epoch = ceil(len(lengths) / batch_size)
         self._seed = seed
         self._epoch = lru_cache(maxsize=4)(self._shuffle)
@@ -41,6 +43,63 @@ class Steps:
     def _shuffle(self, epoch: int) -> tuple[Lengths, Lengths]:
         order = np.random.default_rng([self._seed, epoch]).permutation(len(self.lengths))
         return order, np.concatenate([[0], np.cumsum(self.lengths[order])])
+
+
+class PairSteps(Steps):
+    """DPO: rows 2n and 2n + 1 are a pair's chosen and rejected answers, and stay together."""
+
+    def __init__(self, lengths: Lengths, batch_size: int, seed: int) -> None:
+        super().__init__(lengths[0::2] + lengths[1::2], batch_size, seed)
+        self._row_lengths, self.most_rows = lengths, 2 * batch_size
+
+    def rows(self, step: int) -> list[int]:
+        return [2 * pair + side for pair in super().rows(step) for side in (0, 1)]
+
+    def row_lengths(self, step: int) -> list[int]:
+        return [int(self._row_lengths[row]) for row in self.rows(step)]
+
+
+class PromptSteps(Steps):
+    """GRPO: a prompt's row once for each answer. Passes run into each other, so every step is full."""
+
+    def __init__(self, lengths: Lengths, batch_size: int, recipe: Recipe) -> None:
+        super().__init__(lengths, batch_size, recipe.seed)
+        self._answers, self._iterations = recipe.num_generations, recipe.num_iterations
+        self._prompts = batch_size // recipe.num_generations
+
+    def rows(self, step: int) -> list[int]:
+        first = step // self._iterations * self._prompts
+        places = (divmod(place, len(self.lengths)) for place in range(first, first + self._prompts))
+        return [int(self._epoch(epoch)[0][place]) for epoch, place in places for _ in range(self._answers)]
+
+    def tokens_before(self, step: int) -> int:
+        """Roughly: the answers are not written yet."""
+        return int(step * self.batch_size * self.lengths.mean())
+
+
+def steps_for(recipe: Recipe, task: Task, lengths: Lengths, batch_size: int) -> Steps:
+    """`lengths` are from `full_lengths`."""
+    if task == "grpo":
+        return PromptSteps(lengths, batch_size, recipe)
+    return (PairSteps if task == "dpo" else Steps)(lengths, batch_size, recipe.seed)
+
+
+def full_lengths(recipe: Recipe, task: Task, stored: Lengths) -> Lengths:
+    """The rows as they are trained. GRPO's are stored as prompts, and grow by an answer."""
+    return stored + recipe.max_completion_length if task == "grpo" else stored
+
+
+def share_out(lengths: Sequence[int], ranks: int) -> list[list[int]]:
+    """Positions in `lengths` for each rank, with about as many tokens for all. A rank may get none."""
+    if ranks == 1:
+        return [list(range(len(lengths)))]
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    totals = [0] * ranks
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        emptiest = totals.index(min(totals))
+        shares[emptiest].append(row)
+        totals[emptiest] += lengths[row]
+    return shares
 
 
 def split_packed(lengths: Sequence[int], budget: int) -> list[list[int]]:

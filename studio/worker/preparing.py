@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from importlib.util import find_spec
 
 from transformers import AutoConfig
 
@@ -9,7 +10,7 @@ from ..data.audit import Audit, load_audit
 from ..data.prepare import prepare_data
 from ..data.token_file import TokenFile
 from ..errors import InputError
-from ..hardware.detect import training_device
+from ..hardware.detect import cpu, training_device
 from ..hardware.device import Device
 from ..job_folder import JobFolder, PrepareSpec
 from ..models import Found, download_weights, find_model
@@ -18,8 +19,10 @@ from ..planning.plan import Note, Plan
 from ..planning.planner import make_plan
 from ..planning.search import Work
 from ..planning.shape import ModelShape
+from ..planning.steps import full_lengths
 from ..prepared import Prepared
 from ..recipe import Recipe
+from ..rewards.catalog import check_rewards
 from ..settings import Home
 from ..units import size
 from .export_support import supported_exports
@@ -43,19 +46,26 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
     audit = load_audit(data)
 
     train, held_out = TokenFile(data / "train"), TokenFile(data / "held_out")
+    lengths = full_lengths(recipe, audit.task, train.lengths)
+    if audit.task == "grpo":
+        check_rewards(recipe.rewards, has_answers=audit.rows_without_answers < len(train) + len(held_out))
     work = Work(
         recipe=recipe,
         shape=shape,
         device=_device(spec),
-        lengths=train.lengths,
-        trained_share=float(train.trained.sum() / train.lengths.sum()),
-        held_out_lengths=held_out.lengths,
+        lengths=lengths,
+        # What GRPO's rows grow by is trained.
+        trained_share=float((train.trained + lengths - train.lengths).sum() / lengths.sum()),
+        held_out_lengths=full_lengths(recipe, audit.task, held_out.lengths),
+        task=audit.task,
+        has_vllm=find_spec("vllm") is not None,
     )
     if earlier and earlier.method != "full":
         _check_continues(recipe, earlier, audit)
         if recipe.method == "auto":
             work = work.with_settings(method=earlier.method)
-    plan = make_plan(work, hypothetical=spec.card is not None, past_slowdowns=spec.past_slowdowns)
+    slowdowns = () if recipe.cluster else spec.past_slowdowns
+    plan = make_plan(work, hypothetical=spec.card is not None, past_slowdowns=slowdowns)
     _check_disk(plan, found, folder)
     if found.hub_unreachable:
         plan.notes.append(
@@ -117,13 +127,19 @@ def _read_shape(found: Found, recipe: Recipe) -> ModelShape:
 
 
 def _device(spec: PrepareSpec) -> Device:
-    if spec.card is None:
-        device = training_device()
-        # Runs take turns, so memory that our own workers hold now is free by the time this one starts.
-        return device.model_copy(update={"free_bytes": device.total_bytes}) if spec.device_busy else device
-    if spec.card not in CARDS:
-        raise InputError(f"There is no card called {spec.card!r}. Choose from: {', '.join(CARDS)}.")
-    return CARDS[spec.card].device
+    """What one rank has."""
+    recipe = spec.recipe
+    card = spec.card or (recipe.cluster.card if recipe.cluster else None)
+    if card in CARDS:
+        return CARDS[card].device
+    if card not in (None, "cpu"):
+        raise InputError(f"There is no card called {card!r}. Choose from: {', '.join(CARDS)}.")
+    device = cpu() if card else training_device()
+    # Runs take turns, so memory that our own workers hold now is free by the time this one starts.
+    free = device.total_bytes if spec.device_busy or recipe.cluster else device.free_bytes
+    sharing = recipe.processes if device.kind == "cpu" else 1
+    cores = device.cores and max(1, device.cores // sharing)
+    return device.model_copy(update={"free_bytes": free // sharing, "cores": cores})
 
 
 def _check_continues(recipe: Recipe, earlier: Manifest, audit: Audit) -> None:
