@@ -15,6 +15,8 @@ from .errors import InputError, TuneloftError
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 data = typer.Typer(no_args_is_help=True, help="Look at datasets.")
 app.add_typer(data, name="data")
+rewards = typer.Typer(no_args_is_help=True, help="Look at rewards for GRPO.")
+app.add_typer(rewards, name="rewards")
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 RecipeFile = Annotated[Path, Argument(metavar="RECIPE.yaml", help="What to train, and on what.")]
@@ -236,12 +238,49 @@ def show_data(
     prompt: Annotated[str | None, Option(help="What the user says, as in 'Quote about: {tags}'.")] = None,
     answer: Annotated[str | None, Option(help="What the model should reply, as in '{quote}'.")] = None,
     system: Annotated[str | None, Option(help="Standing instructions.")] = None,
+    task: Annotated[
+        Literal["sft", "text", "dpo", "grpo"] | None, Option(help="From the data by default.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print every row, as one JSON document.")] = False,
 ) -> None:
     """Show the examples that a file gives, and the rows that are skipped."""
+    from .data.mapping import Mapping
     from .terminal import examples
 
-    examples.show(file, system, prompt, answer, as_json)
+    examples.show(file, Mapping(system=system, prompt=prompt, answer=answer, task=task), as_json)
+
+
+@rewards.command("list")
+def list_rewards(as_json: AsJson = False) -> None:
+    """List the built-in rewards."""
+    from .terminal import rewarding
+
+    rewarding.list_rewards(as_json)
+
+
+@rewards.command("try")
+def try_rewards(
+    recipe: RecipeFile,
+    text: Annotated[list[str] | None, Option(help="An answer to score. May be repeated.")] = None,
+    example: Annotated[int, Option(min=1, max=2**53, help="Which usable row is answered.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Score typed answers, or without any the model's own, with a recipe's rewards."""
+    from .terminal import rewarding
+
+    rewarding.try_rewards(recipe, text or [], example - 1, as_json)
+
+
+@app.command()
+def completions(
+    run: RunName,
+    step: Annotated[int | None, Option(help="The newest by default.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a GRPO run wrote in one step, and the scores."""
+    from .terminal import rewarding
+
+    rewarding.show_completions(run, step, as_json)
 
 
 @app.command()

@@ -13,6 +13,8 @@ class Sample:
     name: str
     title: str
     description: str
+    # For a set of prompts without answers: the built-in rewards to train it with.
+    rewards: tuple[str, ...] = ()
 
     @property
     def address(self) -> str:
@@ -29,7 +31,21 @@ SAMPLES = [
         "Sort support tickets",
         "Short messages to an online shop, each answered with the team that should take it. "
         "A small model learns this in a few minutes without a GPU. Model-written and model-labelled.",
-    )
+    ),
+    Sample(
+        "play-2048",
+        "Write a strategy for 2048",
+        "Prompts that ask for a Python function to play the game. Each answer is scored by playing it. "
+        "It needs a model that can write code, and a GPU. Model-written.",
+        ("play_2048",),
+    ),
+    Sample(
+        "matrix-product",
+        "Write a fast matrix product",
+        "Prompts that ask for matrix multiplication in pure Python. Each answer is checked and timed. "
+        "It needs a model that can write code, and a GPU. Model-written.",
+        ("matrix_product",),
+    ),
 ]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..errors import InputError
+from ..recipe import Recipe, RecipeError
 from .reward import Reward
 from .sandbox import sandbox_problem
 
@@ -65,6 +66,17 @@ STARTER_CODE = f'''def {STARTER_NAME}(prompts, completions, answer, **columns):
     texts = [completion[0]["content"] for completion in completions]
     return [1.0 if text.strip().endswith(".") else 0.0 for text in texts]
 '''
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """All that can be checked before the data is read."""
+    if recipe.rewards and recipe.task != "grpo":
+        raise RecipeError({"rewards": "Only GRPO uses rewards. Remove them, or set `task: grpo`."})
+    if recipe.task == "grpo":
+        try:
+            check_rewards(recipe.rewards, has_answers=True)
+        except InputError as error:
+            raise RecipeError({"rewards": str(error)}) from None
 
 
 def check_rewards(rewards: Sequence[Reward], has_answers: bool) -> None:

@@ -31,10 +31,11 @@ from .channel import Channel, TooLong
 MODULES = ("collections", "copy", "functools", "heapq", "itertools", "math", "operator", "random", "typing")
 START_SECONDS = 30
 # For each processor, its number in seccomp, and those of the calls that are refused: clone, clone3, fork,
-# vfork, then shmget, semget and msgget, whose memory no limit counts.
+# vfork; shmget, semget, msgget and unshare, whose memory no limit counts; and add_key, request_key and
+# keyctl, because the user's keyring is inherited.
 REFUSED_CALLS = {
-    "x86_64": (0xC000003E, (56, 435, 57, 58, 29, 64, 68)),
-    "aarch64": (0xC00000B7, (220, 435, 194, 190, 186)),
+    "x86_64": (0xC000003E, (56, 435, 57, 58, 29, 64, 68, 272, 248, 249, 250)),
+    "aarch64": (0xC00000B7, (220, 435, 194, 190, 186, 97, 217, 218, 219)),
 }
 
 

@@ -21,7 +21,8 @@ from .streams import Feed
 router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
 
 # Parsed by `parse_recipe`, so that mistakes are explained as they are for a YAML file.
-RecipeBody = Annotated[dict[str, Any], Body(), WithJsonSchema(Recipe.model_json_schema())]
+RecipeValues = Annotated[dict[str, Any], WithJsonSchema(Recipe.model_json_schema())]
+RecipeBody = Annotated[RecipeValues, Body()]
 Changes = Annotated[dict[str, Any] | None, Body(description="Recipe fields to change.")]
 StartKey = Annotated[str | None, Header(alias="Idempotency-Key", max_length=200)]
 LARGEST = 2**53
@@ -142,10 +143,10 @@ def get_log(store: TheStore, id: str) -> str:
 def run_events(
     request: Request, store: TheStore, id: str, last: EventId = None, after: Count = 0
 ) -> Response:
-    return _stream(request, runs.get_run(store, id), after if last is None else last)
+    return stream(request, runs.get_run(store, id), after if last is None else last)
 
 
-def _stream(request: Request, job: Job, after: int) -> Response:
+def stream(request: Request, job: Job, after: int) -> Response:
     if not job.active and after >= job.last_event_id:
         # The one answer after which a browser does not connect again.
         return Response(status_code=204)

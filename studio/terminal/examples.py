@@ -9,22 +9,21 @@ from ..data.examples import Example, read_file, write_document
 from ..data.mapping import Mapping
 from ..data.samples import find_sample
 from ..data.table import Skip
-from .output import say
+from .output import remark, say
 
 EXAMPLES_SHOWN = 5
 SKIPS_SHOWN = 20
 CHARACTERS_SHOWN = 500
 
 
-def show(file: Path, system: str | None, prompt: str | None, answer: str | None, as_json: bool) -> None:
-    mapping = Mapping(system=system, prompt=prompt, answer=answer)
+def show(file: Path, mapping: Mapping, as_json: bool) -> None:
     file = sample.path if (sample := find_sample(str(file))) else file
     if as_json:
-        write_document(file, mapping, sys.stdout)
+        write_document(file, mapping, sys.stdout, remark)
         return
     examples, skipped = 0, 0
     first_skips: list[Skip] = []
-    for item in read_file(file, mapping):
+    for item in read_file(file, mapping, remark):
         if isinstance(item, Example):
             examples += 1
             if examples <= EXAMPLES_SHOWN:

@@ -4,7 +4,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.progress import BarColumn, Progress, TextColumn
 
@@ -27,7 +27,18 @@ STAGES = {
     "evaluate": "Scoring",
     "export": "Exporting",
     "push": "Pushing",
+    "try": "Scoring",
+    "sample": "Starting",
     "fetch": "Fetching llama.cpp",
+}
+
+FIGURES = {
+    "loss": "loss {:.4f}",
+    "reward": "reward {:.3f}",
+    "completion_length": "length {:,.0f}",
+    "reward_margin": "margin {:.3f}",
+    "reward_accuracy": "accuracy {:.0%}",
+    "tokens_per_second": "{:,.0f} tokens/s",
 }
 
 AnyJob = TypeVar("AnyJob", bound=Job)
@@ -97,7 +108,7 @@ class _Display:
         )
         self._task = self._bar.add_task("", total=None)
         self._last_line = time.monotonic()
-        self._speed: float | None = None
+        self._metric: dict[str, Any] | None = None
         self._introduced = False
 
     def __enter__(self) -> "_Display":
@@ -127,13 +138,15 @@ class _Display:
     def _tell(self, event: Numbered) -> None:
         data = event.data
         if event.kind == "metric":
-            self._speed = data["tokens_per_second"]
+            self._metric = data
         elif event.kind == "note" and not self._quiet:
             remark(advice(data["text"], data.get("fix")), "yellow" if data["level"] == "warning" else None)
         elif event.kind == "engine":
             remark(f"Engine: {data['name']}. {data['reason']}")
         elif event.kind == "evaluation" and data["loss"] is not None:
-            remark(f"Held-out loss at step {data['step']:,}: {data['loss']:.4f}")
+            accuracy = data.get("reward_accuracy")
+            preferred = "" if accuracy is None else f", preference accuracy {accuracy:.1%}"
+            remark(f"Held-out loss at step {data['step']:,}: {data['loss']:.4f}{preferred}")
 
     def _describe(self, job: Job) -> tuple[str, int, int]:
         if job.stopping:
@@ -143,10 +156,14 @@ class _Display:
             return progress["stage"] + share, progress["done"], progress["total"]
         if job.status == Status.queued and job.stage in ON_DEVICE:
             return "Waiting for the device", 0, 0
-        if not isinstance(job, Run) or job.loss is None or self._speed is None:
+        if not isinstance(job, Run) or self._metric is None:
             return STAGES[job.stage], 0, 0
         left = f", {duration(job.seconds_left)} left" if job.seconds_left else ""
-        text = (
-            f"Step {job.step:,}/{job.total_steps:,}, loss {job.loss:.4f}, {self._speed:,.0f} tokens/s{left}"
-        )
+        text = f"Step {job.step:,}/{job.total_steps:,}, {describe_step(self._metric)}{left}"
         return text, job.step, job.total_steps or 0
+
+
+def describe_step(metric: dict[str, Any]) -> str:
+    # GRPO's loss stays near 0 however well it learns.
+    names = [name for name in FIGURES if name != "loss" or metric.get("reward") is None]
+    return ", ".join(FIGURES[name].format(metric[name]) for name in names if metric.get(name) is not None)

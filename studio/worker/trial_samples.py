@@ -1,0 +1,73 @@
+"""Answers to one prompt from the model that a recipe would start with, loaded as training loads it."""
+
+from typing import NamedTuple
+
+from .loading import load_model, restore_weights  # isort: skip (Unsloth is first)
+
+import torch
+from transformers import AutoTokenizer
+
+from ..data.chat_template import ChatTemplate
+from ..data.examples import Example
+from ..data.messages import BadRow
+from ..errors import InputError, TuneloftError
+from ..job_folder import JobFolder, PrepareSpec, TrySpec
+from . import preparing
+from .engine import DTYPES
+from .generation import Generator, Sampling
+from .manifest import Manifest
+from .reporting import announce, progress_reporter
+
+
+class Samples(NamedTuple):
+    texts: list[str]
+    ids: list[list[int]]
+    notes: list[str]
+
+
+def write_samples(spec: TrySpec, example: Example, folder: JobFolder) -> Samples:
+    try:
+        return _write(spec, example, folder)
+    except torch.OutOfMemoryError:
+        raise TuneloftError(
+            "The GPU ran out of memory. Lower num_generations or max_completion_length, or use QLoRA."
+        ) from None
+
+
+def _write(spec: TrySpec, example: Example, folder: JobFolder) -> Samples:
+    recipe = spec.recipe.model_copy(update={"processes": 1, "parallelism": "auto", "cluster": None})
+    prepared = preparing.run(PrepareSpec(recipe=recipe, table=spec.table, for_training=True), folder)
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder.data / "tokenizer", trust_remote_code=recipe.trust_remote_code
+    )
+    try:
+        asked = ChatTemplate(tokenizer).request(example.data["messages"], example.data.get("tools"))
+    except BadRow as refusal:
+        raise InputError(f"Row {example.row:,}: {refusal} Choose another row.") from None
+    prompt = tokenizer.encode(asked, add_special_tokens=False)
+    if len(prompt) > prepared.audit.max_length:
+        raise InputError(f"Row {example.row:,} is longer than max_length. Choose another row, or raise that.")
+
+    announce(folder, f"Loading {prepared.model.name}")
+    earlier = Manifest.load(folder.start) if recipe.start_from else None
+    has_adapter = earlier is not None and earlier.method != "full"
+    token_ids = earlier.token_ids if earlier and has_adapter else prepared.audit.new_token_ids
+    model = load_model(recipe, prepared, token_ids)
+    if has_adapter:
+        restore_weights(model, folder.start)
+
+    generator = Generator(model, DTYPES[prepared.plan.execution.precision], prepared.audit.stop_token_ids)
+    answers: list[list[int]] = [[] for _ in range(recipe.num_generations)]
+    limit, progress = recipe.max_completion_length, progress_reporter(folder)
+    steps = generator.stream([prompt] * len(answers), limit, Sampling(recipe.temperature))
+    for done, tokens in enumerate(steps, start=1):
+        progress("Writing samples", done, limit)
+        for place, token in tokens.items():
+            answers[place].append(token)
+
+    decode = tokenizer.backend_tokenizer.decode
+    stops = generator.stop_ids
+    texts = [decode([id for id in ids if id not in stops], skip_special_tokens=False) for ids in answers]
+    cut_off = sum(ids[-1] not in stops for ids in answers)
+    note = f"{cut_off} of the {len(answers)} samples were cut off at max_completion_length, {limit:,} tokens."
+    return Samples(texts, answers, [note] if cut_off else [])
