@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -28,10 +29,11 @@ class Layout:
 
 
 @lru_cache(maxsize=4096)
-def fold(column: str) -> str:
-    """A column's name without its case, spacing or punctuation."""
+def fold(name: str) -> str:
+    """A column's or a role's name without its case, spacing or punctuation."""
+    plain = unicodedata.normalize("NFKC", name).casefold()
     # Not \W, which would take the vowel signs out of Indic and Thai names.
-    return re.sub(rf"[\s\u200b\ufeff{re.escape(string.punctuation)}]+", "_", column.casefold()).strip("_")
+    return re.sub(rf"[\s\u200b\ufeff{re.escape(string.punctuation)}]+", "_", plain).strip("_")
 
 
 class _Names:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import limits
+from .layouts import fold
 from .records import to_json
 from .table import cell_text, is_too_deep
 
@@ -157,14 +158,14 @@ def _first(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _role_name(turn: dict[str, Any]) -> str:
-    return cell_text(_first(turn, _ROLE_KEYS)).strip().lower().replace("-", "_")
+    return fold(cell_text(_first(turn, _ROLE_KEYS))[:40])
 
 
 def _read_turn(turn: dict[str, Any]) -> Message:
     if not (name := _role_name(turn)):
         raise BadRow("A turn has no role.")
     if name not in _ROLES:
-        raise BadRow(f'The role "{name[:40]}" is unknown. Use system, user, assistant or tool.')
+        raise BadRow(f'The role "{name}" is unknown. Use system, user, assistant or tool.')
     role, content = _ROLES[name], _first(turn, _CONTENT_KEYS)
     if role == "call":
         if not (calls := _read_calls(content)):

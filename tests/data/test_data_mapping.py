@@ -34,6 +34,7 @@ QUOTE = {"quote": "Be kind.", "Author Name": "Anon", "tags": ["life", "love"], "
             {"messages": [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]},
         ),
         ({"messages": str(user("Q")).join("[\n") + f" {assistant('A')}]"}, exchange("Q", "A")),
+        ({"chat": [{"role": "Ｕｓｅｒ", "text": "Q"}, {"role": "AI:", "text": "A"}]}, exchange("Q", "A")),
         ({"id": 4, "url": "x", "Text": "T"}, {"text": "T"}),
     ],
 )
@@ -128,6 +129,10 @@ def test_preference_pairs(read):
 )
 def test_templates_substitute(template, filled, read):
     assert read(QUOTE, prompt="Say it", answer=template)["examples"] == [exchange("Say it", filled)]
+
+
+def test_a_column_is_found_however_its_accents_are_stored(read):
+    assert read({"cafe\u0301": "A"}, prompt="Q", answer="{caf\u00e9}")["examples"] == [exchange("Q", "A")]
 
 
 def test_a_cell_is_never_read_as_a_template(read):

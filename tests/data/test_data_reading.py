@@ -99,6 +99,8 @@ SAME_ROWS = {
     "lines.txt": ROWS,
     "utf16.json": json.dumps(ROWS, ensure_ascii=False).encode("utf-16"),
     "commas.jsonl": "".join(json.dumps(row) + ",\n" for row in ROWS),
+    "last-commas.jsonl": "".join(json.dumps(row | {"n": [1]})[:-2] + ", ],}\n" for row in ROWS),
+    "last-commas.json": json.dumps({"data": ROWS}, indent=2).replace('"\n', '",\n').replace("}\n", "},\n"),
     "one-line.jsonl": "".join(map(json.dumps, ROWS)),
     "joined.jsonl": "".join("\ufeff" + json.dumps(row) + "\n" for row in ROWS),
     "joined.json": json.dumps(ROWS[:1]) + "\n" + json.dumps(ROWS[1:]),
@@ -141,6 +143,23 @@ def test_accents_after_a_long_ascii_start(encoding, tmp_path):
 )
 def test_legacy_encodings(text, encoding, tmp_path):
     assert show(save(tmp_path, "rows.txt", text.encode(encoding)))["examples"] == [{"text": text}]
+
+
+def test_a_damaged_byte_costs_its_row_or_shows_in_the_note(tmp_path):
+    start, damaged = "text\nUn café crème\n".encode(), b"Cut \xc3\n"
+    early = table_of(tmp_path, start + damaged, "a.csv")
+    assert f"as in “{early.row(2).cells['text'].removeprefix('Un ')}" in early.table.notes[0]
+    late = table_of(tmp_path, start + b"Plain\n" * 30_000 + damaged, "a.csv")
+    assert (late.row(2).cells, late.unreadable()[0].row) == ({"text": "Un café crème"}, 30_003)
+
+
+def test_utf16_without_its_mark_is_a_guess_and_says_so(tmp_path):
+    assert "utf-16-le" in table_of(tmp_path, sheet_text().encode("utf-16-le"), "a.csv").table.notes[0]
+
+
+def test_a_comma_before_a_bracket_is_kept_inside_a_text(tmp_path):
+    document = show(save(tmp_path, "a.jsonl", '{"q": "[1, ]", "a": "{x,}",}\n'), **TEMPLATES)
+    assert document["examples"] == [exchange("[1, ]", "{x,}")]
 
 
 def test_json_numbers_keep_their_spelling(tmp_path):

@@ -1,7 +1,9 @@
 """Bytes become text, and text becomes lines of bounded length."""
 
 import io
+import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import BinaryIO, TextIO
 
 import chardet
@@ -9,6 +11,8 @@ import chardet
 from .. import limits
 
 _BLOCK = 2**16
+# These show in the bytes, or in a byte order mark. Any other encoding is a guess.
+_CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 
 
 class _Text(io.TextIOWrapper):
@@ -18,8 +22,9 @@ class _Text(io.TextIOWrapper):
 
 def open_text(stream: BinaryIO, notes: list[str]) -> TextIO | None:
     """None for binary data. A byte that does not decode spoils only its own row."""
+    evidence = _evidence(stream)
     encoding = chardet.detect(
-        _evidence(stream),
+        evidence,
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         prefer_superset=True,
         compat_names=False,
@@ -28,8 +33,15 @@ def open_text(stream: BinaryIO, notes: list[str]) -> TextIO | None:
     stream.seek(0)
     if encoding is None:
         return None
-    if not encoding.startswith("utf"):
-        notes.append(f"The text was read as {encoding}. If letters look wrong, save the file as UTF-8.")
+    if encoding not in _CERTAIN:
+        words = (
+            word for word in re.findall(r"\S+", evidence.decode(encoding, "replace")) if not word.isascii()
+        )
+        shown = " ".join(word[:30] for word in islice(words, 4))
+        notes.append(
+            f"The text was read as {encoding}{shown and f', as in “{shown}”'}. "
+            "If letters look wrong, save the file as UTF-8."
+        )
     return _Text(stream, encoding, errors="surrogateescape")
 
 

@@ -15,6 +15,9 @@ from ..table import Row, Skip, cell_text
 _BLOCK = 2**16
 # Commas between rows are forgiven wherever they stand, as is the byte order mark of a joined file.
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
+_LAST_COMMA = re.compile(r",\s*[}\]]")
+# Each comma before a closing bracket costs another try at its row. This many characters may be read again.
+_PATIENCE = 2**27
 # How a comment starts, or the code fence around something copied from a chat.
 _REMARKS = ("/", "#", "`")
 
@@ -65,10 +68,13 @@ class _Scanner:
 
     def value(self) -> Any:
         """The next value. On an error the scanner stays where it was."""
+        patience = _PATIENCE
         while True:
             try:
                 value, end = self._decoder.raw_decode(self._window, self._position)
             except json.JSONDecodeError as error:
+                if (patience := patience - len(self._window)) > 0 and self._blank_last_comma(error.pos):
+                    continue
                 may_be_cut = error.pos > len(self._window) - 16 or error.msg.startswith("Unterminated")
                 if may_be_cut and len(self._window) - self._position > limits.MAX_ROW_CHARACTERS:
                     raise _TooLarge from None
@@ -93,6 +99,14 @@ class _Scanner:
                 self._advance(len(self._window))
                 return False
         self._advance(found.start())
+        return True
+
+    def _blank_last_comma(self, error_at: int) -> bool:
+        comma = self._window.rfind(",", self._position, error_at + 1)
+        found = _LAST_COMMA.match(self._window, comma) if comma >= 0 else None
+        if found is None or found.end() <= error_at:
+            return False
+        self._window = f"{self._window[:comma]} {self._window[comma + 1 :]}"
         return True
 
     def _advance(self, position: int) -> None:
