@@ -30,6 +30,7 @@ from .channel import Channel, TooLong
 
 MODULES = ("collections", "copy", "functools", "heapq", "itertools", "math", "operator", "random", "typing")
 START_SECONDS = 30
+GUEST = Path(__file__).with_name("sandbox_guest.py").read_text()
 # For each processor, its number in seccomp, and those of the calls that are refused: clone, clone3, fork,
 # vfork; shmget, semget, msgget and unshare, whose memory no limit counts; and add_key, request_key and
 # keyctl, because the user's keyring is inherited.
@@ -177,8 +178,7 @@ def _start() -> subprocess.Popen[bytes]:
     rules, writing = os.pipe()
     os.write(writing, _seccomp_filter())
     os.close(writing)
-    guest = Path(__file__).with_name("sandbox_guest.py").read_text()
-    command += ["--remount-ro", "/", "--chdir", "/", "--seccomp", str(rules), python, "-SsBP", "-c", guest]
+    command += ["--remount-ro", "/", "--chdir", "/", "--seccomp", str(rules), python, "-SsBP", "-c", GUEST]
     try:
         return subprocess.Popen(
             command,
