@@ -108,10 +108,13 @@ class Mapper:
         if layout is None or (layout.kind == "text" and self._mapping.task == "sft"):
             guess = propose(sample)
             example = f'`prompt: "{guess.prompt}"` and `answer: "{guess.answer or "{column}"}"`'
+            is_sheet = self.table.table.format in ("CSV", "XLSX")
             raise MappingError(
                 "prompt",
                 f"The columns {list_columns(self.table.table.columns)} are not recognised as a prompt and "
-                f"an answer. Give templates, such as {example}, or set `task: text` to learn plain text.",
+                f"an answer. Give templates, such as {example}, or set `task: text` to learn plain text."
+                + " If those are cells and not names, add a header row."
+                * is_sheet,
             )
         return layout
 
@@ -149,7 +152,8 @@ class Mapper:
         else:
             data = {"messages": self._with_system(self._read_turns(parts), parts)}
             check_conversation(data["messages"])
-        tools = read_tools(parts.get("tools"))
+        wrapper = parts["prompt"] if isinstance(parts.get("prompt"), dict) else {}
+        tools = read_tools(parts.get("tools") or wrapper.get("tools"))
         return data | {"tools": tools} if tools else data
 
     def _read_turns(self, parts: Cells) -> list[Message]:

@@ -12,6 +12,10 @@ _CONVERSATIONS = ("messages", "conversations", "conversation", "chat", "dialog",
 _PROMPTS = ("instruction", "prompt", "question", "query", "problem", "input", "user", "human")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("output", "response", "completion", "solution", "answer", "assistant")
+_SIDES = {
+    "chosen": ("chosen", "chosen_response", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "non_preferred_output"),
+}
 _EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions"), "history": ("history",)}
 # Beside `text`, these only describe a document. Any other column may be a label that the user wants learnt.
 _ABOUT_A_TEXT = re.compile(
@@ -54,10 +58,9 @@ class _Names:
 def recognise(columns: Iterable[str]) -> Layout | None:
     names = _Names(columns)
     extras = names.claim(**_EXTRAS)
-    if "chosen" in names.all and "rejected" in names.all:
+    if len(sides := names.claim(**_SIDES)) == 2:
         parts = names.claim(prompt=_CONVERSATIONS + _PROMPTS, context=_CONTEXTS)
-        parts |= names.claim(chosen=("chosen",), rejected=("rejected",))
-        return Layout("Preference pairs", "preference", parts | extras)
+        return Layout("Preference pairs", "preference", parts | sides | extras)
     pair = names.claim(prompt=_PROMPTS, context=_CONTEXTS, answer=_ANSWERS)
     is_pair = "prompt" in pair and "answer" in pair
     # A column called "dialogue" beside a prompt and an answer is more likely a passage than a list of turns.

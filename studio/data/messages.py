@@ -23,7 +23,7 @@ _ROLE_NAMES = {
 }
 _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
 _ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text", "parts")
+CONTENT_KEYS = ("content", "value", "text", "parts")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -83,7 +83,8 @@ def read_messages(value: Any) -> list[Message]:
 
 def read_turns_or_text(value: Any, role: str) -> list[Message]:
     """A prompt or an answer, which may be plain text or whole turns."""
-    parsed = value
+    # OpenAI's preference files wrap the prompt's turns in an object.
+    parsed = value.get("messages", value) if isinstance(value, dict) and role == "user" else value
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(BadRow):
             parsed = parse_cell(value, "cell")
@@ -166,7 +167,7 @@ def _read_turn(turn: dict[str, Any]) -> Message:
         raise BadRow("A turn has no role.")
     if name not in _ROLES:
         raise BadRow(f'The role "{name}" is unknown. Use system, user, assistant or tool.')
-    role, content = _ROLES[name], _first(turn, _CONTENT_KEYS)
+    role, content = _ROLES[name], _first(turn, CONTENT_KEYS)
     if role == "call":
         if not (calls := _read_calls(content)):
             raise BadRow("A tool call names no function.")

@@ -29,6 +29,11 @@ def requests(prepared, use="train"):
         pair("Two?", [*HISTORY, assistant("Good.")], [*HISTORY, assistant("Bad.")]),
         {"history": [["One?", "First."]], "Question": "Two?", "Chosen": "Good.", "Rejected": "Bad."},
         {
+            "input": {"messages": HISTORY, "tools": []},
+            "preferred_output": [assistant("Good.")],
+            "non_preferred_output": [assistant("Bad.")],
+        },
+        {
             side: f"\n\nHuman: One?\n\nAssistant: First.\n\nHuman: Two?\n\nAssistant: {answer}"
             for side, answer in (("chosen", "Good."), ("rejected", "Bad."))
         },

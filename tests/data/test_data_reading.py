@@ -108,6 +108,8 @@ SAME_ROWS = {
     "by-id.json": json.dumps({f"row-{i}": row for i, row in enumerate(ROWS)}),
     "by-column.json": json.dumps({name: [row[name] for row in ROWS] for name in "qa"}),
     "data-frame.json": json.dumps({name: dict(enumerate(row[name] for row in ROWS)) for name in "qa"}),
+    "split-frame.json": json.dumps({"columns": ["q", "a"], "index": [0, 1, 2], "data": PAIRS}),
+    "wrapped-twice.json": json.dumps({"result": {"count": 3, "items": ROWS}}),
     "no-suffix": parquet(ROWS),
     "hidden-gzip.csv": gzip.compress(sheet_text().encode()),
     "titled.xlsx": saved(workbook(Notes=[["Read me"]], Data=[["Report"], [], ["q", "a"], [], *PAIRS]).save),
@@ -167,6 +169,18 @@ def test_json_numbers_keep_their_spelling(tmp_path):
     document = show(save(tmp_path, "rows.jsonl", lines), **TEMPLATES)
     assert document["examples"] == [exchange("?", answer) for answer in ("0.50", "1e3", "10", "true")]
     assert [skip["row"] for skip in document["skipped"]] == [5, 6]
+
+
+def test_a_number_in_a_turn_keeps_its_spelling(tmp_path):
+    line = json.dumps(exchange("?", 0.5)).replace("0.5", "0.50")
+    assert show(save(tmp_path, "rows.jsonl", line))["examples"] == [exchange("?", "0.50")]
+
+
+def test_a_repeated_or_a_missing_header_is_named(tmp_path):
+    table = table_of(tmp_path, "question,answer,answer\nHi,One,Two\n", "a.csv").table
+    assert table.notes == ['The name "answer" is repeated, so column 3 is called "answer_3".']
+    with pytest.raises(InputError, match="add a header row"):
+        show(save(tmp_path, "a.csv", "Capital of Peru?,Lima\nTwo and two?,4\n"))
 
 
 def test_workbook_cells_read_as_the_sheet_shows_them(tmp_path):

@@ -12,6 +12,7 @@ Line = tuple[int, list[str]]
 # Filled rows looked at to find the header, and how far down among them it may be.
 SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 20
+_MAX_NOTES = 10
 
 
 def filled(cells: Sequence[str]) -> int:
@@ -69,7 +70,7 @@ def _is_names(cells: Sequence[str]) -> bool:
 
 def name_rows(header: Line, body: Iterable[Line | Skip], notes: list[str]) -> Iterator[Row | Skip]:
     header_number, header_cells = header
-    names = _column_names(header_cells)
+    names = _column_names(header_cells, notes)
     if header_number > 1:
         notes.append(f"The column names were taken from row {header_number}.")
     for line in body:
@@ -94,12 +95,16 @@ def name_rows(header: Line, body: Iterable[Line | Skip], notes: list[str]) -> It
             yield Row(number, dict(zip(names, cells + [""] * len(names), strict=False)))
 
 
-def _column_names(header: Sequence[str]) -> list[str]:
+def _column_names(header: Sequence[str], notes: list[str]) -> list[str]:
     last = max(position for position, cell in enumerate(header) if cell.strip())
     names: dict[str, None] = {}
     for position, cell in enumerate(header[: last + 1], 1):
-        name = " ".join(cell.split()) or f"column_{position}"
+        name = typed = " ".join(cell.split()) or f"column_{position}"
         while name in names:
             name += f"_{position}"
+        if name != typed and len(notes) < _MAX_NOTES:
+            notes.append(
+                f'The name "{typed[:60]}" is repeated, so column {position} is called "{name[:70]}".'
+            )
         names[name] = None
     return list(names)

@@ -4,12 +4,13 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any, TextIO
 
 from ...errors import InputError
 from .. import limits
-from ..messages import is_conversation
+from ..messages import CONTENT_KEYS, is_conversation
 from ..table import Row, Skip, cell_text
 
 _BLOCK = 2**16
@@ -208,6 +209,13 @@ def _unwrap(document: dict[str, Any], notes: list[str]) -> list[Any]:
     if lists:
         notes.append(f"The rows were taken from {json.dumps(lists[0])}.")
         return list(document[lists[0]])
+    if document.keys() - {"index"} == {"columns", "data"}:
+        with suppress(TypeError, ValueError):  # A data frame's "split" form.
+            return [
+                dict(zip(map(cell_text, document["columns"]), row, strict=True)) for row in document["data"]
+            ]
+    if len(values) == 1 and isinstance(values[0], dict) and any(map(_is_rows, values[0].values())):
+        return _unwrap(values[0], notes)
     if all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         return [dict(zip(document, cells, strict=True)) for cells in zip(*values, strict=True)]
     if all(isinstance(value, dict) for value in values):
@@ -269,7 +277,7 @@ def _as_row(number: int, value: Any) -> Row | Skip:
     if isinstance(value, ValueError):
         return Skip(number, f"It is not valid JSON: {value}.")
     if is_conversation(value):
-        return Row(number, {"messages": value})
+        return Row(number, {"messages": _as_typed(value)})
     if not isinstance(value, dict):
         return Skip(number, 'It is not a JSON object with named columns, such as {"text": "..."}.')
     return Row(number, {name: _as_typed(cell) for name, cell in value.items()})
@@ -278,4 +286,7 @@ def _as_row(number: int, value: Any) -> Row | Skip:
 def _as_typed(cell: Any) -> Any:
     if isinstance(cell, _Decimal):
         return cell.spelling
+    if is_conversation(cell):
+        for turn in (item for item in cell if isinstance(item, dict)):
+            turn |= {key: turn[key].spelling for key in CONTENT_KEYS if isinstance(turn.get(key), _Decimal)}
     return cell_text(cell) if isinstance(cell, int) else cell
