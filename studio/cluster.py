@@ -144,3 +144,5 @@ class ClusterJob(BaseModel):
     state: Literal["waiting", "running", "ended"] = "waiting"
     # In the scheduler's words, such as "PENDING (Resources)".
     detail: str = ""
+    # By somebody on the cluster, or for a reason that it has forgotten.
+    cancelled: bool = False

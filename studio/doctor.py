@@ -21,12 +21,13 @@ from .hardware import amd, nvidia
 from .hardware.detect import cpu, cpu_is_forced, gpus, torch_kind, training_device
 from .hardware.device import Device
 from .hardware.system_files import ROOT, has_pci_gpu, read_text
+from .hardware.visibility import MASKS
+from .rewards.sandbox import sandbox_problem
 from .settings import Home
 
 GB = 1024**3
 PACKAGES = ("tuneloft", "torch", "unsloth", "transformers", "trl", "peft", "bitsandbytes")
 BUILDS = {"cuda": "NVIDIA cards", "rocm": "AMD cards", "cpu": "the CPU alone"}
-MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 REINSTALL = "Run install.sh again: it picks the torch for this machine and says what stands in the way."
 SELF_TEST_SECONDS = 300
 # The checks of worker/self_test.py: what each is called here, and what helps when it fails.
@@ -62,7 +63,8 @@ class Report(BaseModel):
 
 def diagnose() -> Report:
     device = training_device()
-    findings = [*check_gpus(), *check_compiler(device), *check_disks(), check_llama_cpp(), *self_test(device)]
+    findings = [*check_gpus(), *check_compiler(device), *check_disks(), check_llama_cpp(), check_sandbox()]
+    findings += self_test(device)
     return Report(hardware=[*gpus(), cpu()], trains_on=device, versions=versions(), findings=findings)
 
 
@@ -223,6 +225,14 @@ def check_llama_cpp() -> Finding:
         message = f"Found {found.origin}, but `{found.server} --version` fails."
         return Finding(topic=topic, status="warning", message=message, fix=fix)
     return Finding(topic=topic, status="ok", message=f"Found {found.origin}.")
+
+
+def check_sandbox() -> Finding:
+    """Never a problem, since only rewards that run the model's code need it."""
+    if fix := sandbox_problem():
+        message = "Rewards that run the model's code cannot be used."
+        return Finding(topic="Sandbox", status="warning", message=message, fix=fix)
+    return Finding(topic="Sandbox", status="ok", message="Rewards can run the model's code in it.")
 
 
 def self_test(device: Device) -> Iterator[Finding]:

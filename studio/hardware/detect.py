@@ -1,5 +1,6 @@
 """The devices that a job can use. Every call reads them afresh, and none imports torch."""
 
+import math
 import os
 from functools import cache
 from importlib.metadata import version
@@ -10,7 +11,7 @@ from .device import Device, Kind
 from .processor import cpu
 from .system_files import ROOT
 
-__all__ = ["cpu", "cpu_is_forced", "gpus", "torch_kind", "training_device"]
+__all__ = ["cpu", "cpu_is_forced", "gpus", "torch_kind", "training_device", "training_devices"]
 
 
 def gpus(root: Path = ROOT) -> list[Device]:
@@ -20,8 +21,19 @@ def gpus(root: Path = ROOT) -> list[Device]:
 
 def training_device(root: Path = ROOT) -> Device:
     """What a worker sees as its device 0."""
+    return training_devices(root)[0]
+
+
+def training_devices(root: Path = ROOT) -> list[Device]:
+    """The first card that torch can drive and those like it, so that one plan suits all. Or the CPU."""
     usable = [] if cpu_is_forced() else [gpu for gpu in gpus(root) if gpu.kind == torch_kind()]
-    return usable[0] if usable else cpu(root)
+    alike = [gpu for gpu in usable if _are_alike(gpu, usable[0])]
+    return alike or [cpu(root)]
+
+
+def _are_alike(one: Device, other: Device) -> bool:
+    # Cards of one model can differ by a few MB.
+    return one.name == other.name and math.isclose(one.total_bytes, other.total_bytes, rel_tol=0.02)
 
 
 def cpu_is_forced() -> bool:

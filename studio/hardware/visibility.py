@@ -2,6 +2,8 @@
 
 from .device import Device
 
+MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
 
 def select(devices: list[Device], mask: str | None) -> list[Device]:
     """The devices that a mask names, in its order. Like the runtimes, stop at the first bad entry."""

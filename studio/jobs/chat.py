@@ -1,4 +1,4 @@
-"""The playground's worker: one job that is started by a question, and that gives way to any other job."""
+"""The playground's worker: one job that is started by a question, and that gives its card to any other."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,7 +12,7 @@ from ..errors import ConflictError, DeviceBusyError, NotFoundError
 from ..store import adapters, history
 from ..store.database import Store
 from ..store.tables import Chat, Run, Status
-from . import states
+from . import cards, states
 from .runs import find_run
 
 # After a run's id or name, for its model as it was before training.
@@ -96,11 +96,10 @@ def look(store: Store) -> Chat | None:
 
 
 def _check_device(session: Session) -> None:
-    if rivals := states.rivals_of_chat(states.active_jobs(session)):
-        job = rivals[0]
-        run = session.get_one(Run, getattr(job, "run_id", job.id))
+    if rivals := cards.rivals_of_chat(states.active_jobs(session)):
+        job = cards.describe(session, rivals[0])
         raise DeviceBusyError(
-            f"The device is needed to {job.stage} {run.name}, so the playground has made way. "
+            f"The device is needed to {job.stage} {job.name}, so the playground has made way. "
             "Ask again when that has ended, or stop it."
         )
 

@@ -1,30 +1,31 @@
 """Launches queued jobs and follows those at work. All its state is in the database, so any process can."""
 
+import errno
 import logging
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import psutil
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from ..cluster import ClusterJob
 from ..errors import InputError, TuneloftError
+from ..job_folder import JobFolder
 from ..store.database import ChangeWatcher, Store
 from ..store.tables import Chat, DataUser, Job, Run, Status, now
-from . import chat, follower, stages, states
+from . import cards, chat, follower, stages, states, turns
+from .clusters.attendant import Attendant
 from .launcher import LocalLauncher, Worker
 
 TICK_SECONDS = 0.04
-LIGHT_JOBS_AT_ONCE = 4
 MAX_RESTARTS = 3
 # Only a training run has something to save, and the checkpoint of a large model takes minutes.
 TIME_TO_CHECKPOINT = timedelta(minutes=5)
 TIME_TO_EXIT = timedelta(seconds=10)
-# A run that is still being prepared holds its place for this long. After that, a download blocks nobody.
-TIME_TO_PREPARE = timedelta(minutes=1)
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Dispatcher:
     def __init__(self, store: Store, only: Collection[str] | None = None) -> None:
         self._store = store
         self._launcher = LocalLauncher(store.home)
+        self._attendant = Attendant(store, patient=only is not None)
         self._only = only
         self._lock = FileLock(store.home.root / "dispatcher.lock", thread_local=False)
         self._database = ChangeWatcher(store)
@@ -96,49 +98,42 @@ class Dispatcher:
                     if current and current.active:
                         stages.check_datasets(session, current)
             jobs = self._active_jobs()
-        if states.rivals_of_chat(jobs) and any(isinstance(job, Chat) and not job.stopping for job in jobs):
+        if any(isinstance(job, Chat) and not job.stopping for job in jobs) and cards.rivals_of_chat(jobs):
             chat.unload(self._store)
             jobs = self._active_jobs()
         self._at_work = [job for job in jobs if job.launched_at]
-        for job in self._due(jobs):
-            self._launch(job)
+        ours = [job for job in jobs if self._only is None or job.id in self._only]
+        for job, given in turns.due(jobs, ours):
+            self._launch(job, given)
 
     def _active_jobs(self) -> list[Job]:
         with self._store.read() as session:
             return states.active_jobs(session)
 
-    def _due(self, jobs: list[Job]) -> Iterator[Job]:
-        launched = [job.stage in states.ON_DEVICE for job in jobs if job.launched_at]
-        device_is_free, light_places = not any(launched), LIGHT_JOBS_AT_ONCE - launched.count(False)
-        for job in jobs:
-            if self._only is not None and job.id not in self._only:
-                continue
-            if job.stage in states.ON_DEVICE:
-                if device_is_free and not job.launched_at:
-                    device_is_free = False
-                    yield job
-                continue
-            if isinstance(job, Run) and now() - job.queued_at < TIME_TO_PREPARE:
-                device_is_free = False
-            waits_for_data = isinstance(job, DataUser) and job.stage == "import"
-            if not job.launched_at and light_places > 0 and not waits_for_data:
-                light_places -= 1
-                yield job
-
-    def _launch(self, queued: Job) -> None:
+    def _launch(self, queued: Job, given: list[str] | None) -> None:
         with self._store.write() as session:
             job = session.get(type(queued), queued.id)
             if job is None or not job.active:
                 return
-            states.claim(session, job)
+            if states.on_cluster(job):
+                self._attendant.claim(job)
+            states.claim(session, job, given)
         folder = self._store.folder(job)
         try:
             folder.write_spec(stages.spec_for(self._store, job))
-            worker = self._launcher.launch(folder)
+            folder.stop_request.unlink(missing_ok=True)
+            if states.on_cluster(job):
+                self._attendant.submit(job)
+                return
+            if isinstance(job, Run):
+                cards.check_enough(job.recipe)
+            worker = self._launcher.launch(folder, cards.mask(given) if given else {}, _ranks(job))
         except TuneloftError as error:
             self._end(job, Status.failed, str(error), isinstance(error, InputError))
         except OSError as error:
-            self._end(job, Status.failed, f"The job could not start in {folder.path}: {error.strerror}.")
+            fix = "Free some space" if error.errno == errno.ENOSPC else "Put that right"
+            problem = f"The job could not start in {folder.path}: {error.strerror}. {fix} and try again."
+            self._end(job, Status.failed, problem)
         else:
             self._remember(job, worker)
 
@@ -153,6 +148,10 @@ class Dispatcher:
         return worker is not None and self._launcher.is_alive(worker)
 
     def _supervise(self, job: Job) -> None:
+        if states.on_cluster(job):
+            if ended := self._attendant.attend(job):
+                self._conclude(ended)
+            return
         folder = self._store.folder(job)
         if job.pid is None and (found := self._launcher.find(folder)):
             job = self._remember(job, found)
@@ -169,7 +168,11 @@ class Dispatcher:
             self._set_deadline(job)
 
     def _set_deadline(self, job: Job) -> None:
-        if not job.ending and (worker := _worker_of(job)):
+        if _ranks(job):
+            # Told to end, torchrun would give the ranks only 30 s to save. A full disk ends them anyway.
+            with suppress(OSError):
+                self._store.folder(job).stop_request.touch()
+        elif not job.ending and (worker := _worker_of(job)):
             self._launcher.ask_to_stop(worker)
         saving = job.stage == "train" and not job.ending
         with self._store.write() as session:
@@ -188,43 +191,43 @@ class Dispatcher:
                     self._tidy(job)
             case {"kind": "failed", "message": message, "bad_input": bad_input}:
                 self._end(job, Status.failed, message, bad_input)
-            case {"kind": "stopped"} if not _was_launched_before_boot(job):
+            case _ if states.on_cluster(job) and job.cluster_job and job.cluster_job.cancelled:
+                self._end(job, Status.stopped, note="" if job.stopping else _cancelled(job.cluster_job))
+            case {"kind": "stopped"} if _was_stopped_on_purpose(job):
                 self._end(job, Status.stopped)
             case _:
                 self._restart(job)
 
     def _restart(self, job: Job) -> None:
-        """The worker was killed, or the machine went down."""
+        """The worker was killed, the machine went down, or the cluster took its nodes back."""
+        folder = self._store.folder(job)
         with self._store.write() as session:
             job = session.get_one(type(job), job.id)
+            what, advice = _interruption(job, folder)
             if job.stopping:
                 states.end(session, job, Status.stopped)
             elif isinstance(job, Chat):
-                message = (
-                    "The playground's worker was cut off. Most often the system is short of memory: close "
-                    f"other programs and ask again. The log is {self._store.folder(job).log}."
-                )
-                states.end(session, job, Status.failed, message)
+                states.end(session, job, Status.failed, f"The playground's worker was cut off. {advice}")
             elif job.restarts >= MAX_RESTARTS:
-                message = (
-                    f"The worker was cut off {job.restarts + 1} times in a row. Most often the system is "
-                    "short of memory: close other programs or choose a smaller model, and try again. "
-                    f"The log is {self._store.folder(job).log}."
-                )
-                states.end(session, job, Status.failed, message)
+                states.end(session, job, Status.failed, f"{what} {job.restarts + 1} times in a row. {advice}")
             else:
                 job.restarts += 1
                 where = (
                     "from its newest checkpoint, if it has one" if job.stage == "train" else "from the start"
                 )
                 attempt = f"attempt {job.restarts} of {MAX_RESTARTS}"
-                states.warn(session, job, f"The worker was cut off. It goes on {where} ({attempt}).")
+                states.warn(session, job, f"{what}. It goes on {where} ({attempt}).")
                 states.wait(session, job, job.stage)
         self._tidy(job)
 
-    def _end(self, job: Job, status: Status, error: str | None = None, bad_input: bool = False) -> None:
+    def _end(
+        self, job: Job, status: Status, error: str | None = None, bad_input: bool = False, note: str = ""
+    ) -> None:
         with self._store.write() as session:
-            states.end(session, session.get_one(type(job), job.id), status, error, bad_input)
+            job = session.get_one(type(job), job.id)
+            if note:
+                states.warn(session, job, note)
+            states.end(session, job, status, error, bad_input)
         self._tidy(job)
 
     def _tidy(self, job: Job) -> None:
@@ -238,6 +241,33 @@ def _worker_of(job: Job) -> Worker | None:
     return None if job.pid is None or job.process_started is None else Worker(job.pid, job.process_started)
 
 
-def _was_launched_before_boot(job: Job) -> bool:
-    """Then it may be the shutdown that stopped it, and not a person."""
-    return job.launched_at is not None and job.launched_at.timestamp() < psutil.boot_time()
+def _ranks(job: Job) -> int | None:
+    """None for a worker that needs no torchrun."""
+    if isinstance(job, Run) and job.stage == "train" and job.recipe.is_distributed:
+        return job.recipe.processes
+    return None
+
+
+def _was_stopped_on_purpose(job: Job) -> bool:
+    """And not by a shutdown, by a cluster, or by torchrun because another rank died."""
+    before_boot = job.launched_at is not None and job.launched_at.timestamp() < psutil.boot_time()
+    return job.stopping or not (before_boot or _ranks(job) or states.on_cluster(job))
+
+
+def _cancelled(job: ClusterJob) -> str:
+    return f"The job was ended on the cluster ({job.detail}). Resume the run to submit it again."
+
+
+def _interruption(job: Job, folder: JobFolder) -> tuple[str, str]:
+    """What happened, and what to do if it keeps happening."""
+    if states.on_cluster(job) and job.cluster_job:
+        return (
+            f"The cluster's job ended early, as {job.cluster_job.detail}",
+            "Check that the nodes see the job's folder, the model and Python at the same paths, and that the "
+            f"time limit and RAM are enough to reach a checkpoint. The log is {folder.log}.",
+        )
+    return (
+        "The worker was cut off",
+        "Most often the system is short of memory: close other programs or choose a smaller model, and try "
+        f"again. The log is {folder.log}.",
+    )

@@ -2,7 +2,7 @@
 
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlmodel import Session
 
@@ -14,13 +14,15 @@ from ..store.tables import Chat, Job, Run
 EVENTS_AT_ONCE = 2000
 LOG_BYTES_AT_ONCE = 32_000
 
+AnyJob = TypeVar("AnyJob", bound=Job)
+
 
 def sizes(folder: JobFolder) -> tuple[int, int]:
     """They change when there is something to follow."""
     return _size(folder.events), _size(folder.log)
 
 
-def follow(store: Store, job: Job) -> Job:
+def follow(store: Store, job: AnyJob) -> AnyJob:
     """Catch up with the job's folder. The offsets move in the transaction that stores what was read."""
     folder = store.folder(job)
     while True:
@@ -67,6 +69,8 @@ def _apply_one(session: Session, job: Job, event: Event) -> None:
             history.record_evaluation(session, job, event.data)
             return
         case "rewind", Run():
+            # A cluster starts a job again without the studio.
+            job.ending = None
             history.rewind(session, job, event.data["step"])
             return
         case "note", _ if event.data in history.events_of(session, job, "note"):

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -14,6 +14,9 @@ from ..job_folder import JobFolder
 from ..settings import Home
 
 WORKER = (sys.executable, "-m", "tuneloft.worker")
+TORCHRUN = ("-m", "torch.distributed.run")
+# The system chooses the port, so that jobs side by side never meet.
+ON_LOOPBACK = ("--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 # In the environment of a worker and of all that it starts.
 MARK = "TUNELOFT_JOB"
 
@@ -30,15 +33,23 @@ class LocalLauncher:
         self._home = home
         self._children: dict[int, subprocess.Popen[bytes]] = {}
 
-    def launch(self, folder: JobFolder) -> Worker:
+    def launch(self, folder: JobFolder, mask: Mapping[str, str | None], ranks: int | None = None) -> Worker:
+        """With `ranks`, the worker is torchrun, which ends them all when one dies."""
+        changes, torchrun = {**mask, MARK: str(folder.path)}, None
+        if ranks:
+            torchrun = [*ON_LOOPBACK, f"--nproc-per-node={ranks}"]
+            changes |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+            # torchrun would leave each rank one thread.
+            cores = max(1, len(os.sched_getaffinity(0)) // ranks)
+            changes["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(cores))
         with folder.log.open("ab") as log:
             child = subprocess.Popen(
-                [*WORKER, str(folder.path)],
+                command(folder, torchrun),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=folder.path,
-                env=self._environment(folder),
+                env=environment(self._home, changes),
                 start_new_session=True,
             )
         self._children[child.pid] = child
@@ -46,11 +57,13 @@ class LocalLauncher:
 
     def find(self, folder: JobFolder) -> Worker | None:
         """The worker of a dispatcher that died before it could write the pid down."""
+        leaders = []
         for process in _processes_of(folder):
             with contextlib.suppress(psutil.Error, ProcessLookupError):
                 if os.getsid(process.pid) == process.pid:
-                    return _identify(process)
-        return None
+                    leaders.append(_identify(process))
+        # Ranks lead sessions too, but torchrun came first.
+        return min(leaders, key=lambda worker: worker.started, default=None)
 
     def is_alive(self, worker: Worker) -> bool:
         if child := self._children.get(worker.pid):
@@ -74,20 +87,28 @@ class LocalLauncher:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
-    def _environment(self, folder: JobFolder) -> dict[str, str]:
-        environment = {
-            **os.environ,
-            "TUNELOFT_HOME": str(self._home.root),
-            "TUNELOFT_JOBS": str(self._home.jobs),
-            "PYTHONUNBUFFERED": "1",
-            MARK: str(folder.path),
-        }
-        environment.pop("TUNELOFT_TOKEN", None)
-        if token := self._home.hub_token():
-            environment["HF_TOKEN"] = token
-        if key := self._home.wandb_key():
-            environment["WANDB_API_KEY"] = key
-        return environment
+
+def command(
+    folder: JobFolder, torchrun: Sequence[str] | None = None, python: str = sys.executable
+) -> list[str]:
+    """With torchrun's options, it starts a worker for each rank."""
+    worker = [python, *WORKER[1:], str(folder.path)]
+    return worker if torchrun is None else [python, *TORCHRUN, *torchrun, "--no-python", *worker]
+
+
+def environment(home: Home, changes: Mapping[str, str | None]) -> dict[str, str]:
+    """For a worker. A change to None unsets the variable."""
+    secrets = {"HF_TOKEN": home.hub_token(), "WANDB_API_KEY": home.wandb_key()}
+    variables = {
+        **os.environ,
+        **{name: secret for name, secret in secrets.items() if secret},
+        "TUNELOFT_HOME": str(home.root),
+        "TUNELOFT_JOBS": str(home.jobs),
+        "TUNELOFT_TOKEN": None,
+        "PYTHONUNBUFFERED": "1",
+        **changes,
+    }
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def _identify(process: psutil.Process) -> Worker:

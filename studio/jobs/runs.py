@@ -13,10 +13,12 @@ from sqlmodel import Session, col, delete, select
 from ..errors import ConflictError, InputError, NotFoundError
 from ..job_folder import JobFolder
 from ..recipe import Recipe, parse_recipe
+from ..rewards.catalog import check_recipe
 from ..store import adapters, history
 from ..store.database import Store
 from ..store.tables import Dataset, DataUser, Export, Job, Push, Run, RunSummary, Scoring, Status, Sweep
-from . import states
+from . import cards, states
+from .clusters.targets import SCHEDULERS
 from .datasets import add_dataset, existing_path
 
 # `add_dataset`, or one that remembers its answers.
@@ -88,6 +90,9 @@ def start_run(store: Store, recipe: Recipe, key: str | None = None) -> Run:
 
 def draft_run(store: Store, recipe: Recipe, add: DatasetAdder = add_dataset) -> Run:
     """A run with its folder, not yet on record."""
+    cards.check_enough(recipe)
+    if recipe.cluster:
+        SCHEDULERS[recipe.cluster.target].check(recipe.cluster, store.home.jobs)
     recipe, dataset, eval_dataset = resolve(store, recipe, add)
     run = Run(
         name=(recipe.name or "").strip(),
@@ -105,6 +110,7 @@ def resolve(
     store: Store, recipe: Recipe, add: DatasetAdder = add_dataset
 ) -> tuple[Recipe, Dataset, Dataset | None]:
     """Make paths absolute and run names ids, and start importing the recipe's datasets."""
+    check_recipe(recipe)
     exact = {}
     if recipe.start_from:
         exact["start_from"] = _finished_run(store, recipe.start_from).id

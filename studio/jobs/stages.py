@@ -43,7 +43,7 @@ from ..store.tables import (
 )
 from ..trial import TrialReport
 from ..verdict import Verdict
-from . import chat, states
+from . import cards, chat, states
 from .datasets import table_folder
 from .exports import get_export
 from .runs import get_run, weights_folder
@@ -63,15 +63,16 @@ def spec_for(store: Store, job: Job) -> Spec:
         case Run(stage="train"):
             return TrainSpec(recipe=job.recipe)
         case Preparation():
-            card = job.card if isinstance(job, Preview) else None
+            cluster = job.recipe.cluster
+            card = (job.card if isinstance(job, Preview) else None) or (cluster.card if cluster else None)
             return PrepareSpec(
                 recipe=job.recipe,
                 table=table_folder(store, job.dataset_id),
                 eval_table=table_folder(store, job.eval_dataset_id) if job.eval_dataset_id else None,
                 for_training=isinstance(job, Run),
                 card=card,
-                past_slowdowns=[] if card else _past_slowdowns(store),
-                device_busy=_device_is_busy(store),
+                past_slowdowns=[] if card or cluster else _past_slowdowns(store),
+                device_busy=cluster is not None or _device_is_busy(store),
             )
         case Scoring():
             source = weights_folder(store, get_run(store, job.run_id), job.checkpoint)
@@ -102,22 +103,18 @@ def spec_for(store: Store, job: Job) -> Spec:
 
 def _device_is_busy(store: Store) -> bool:
     with store.read() as session:
-        return any(job.stage in states.ON_DEVICE for job in states.active_jobs(session))
+        return any(map(cards.on_this_device, states.active_jobs(session)))
 
 
 def _past_slowdowns(store: Store) -> list[float]:
     with store.read() as session:
         finished = session.exec(
             select(Run.result, func.json_extract(Run.prepared, "$.plan.device.name"))
-            .where(Run.status == Status.finished)
+            .where(Run.status == Status.finished, col(Run.cluster_job).is_(None))
             .order_by(col(Run.ended_at).desc())
             .limit(50)
         ).all()
-    if not finished:
-        return []
-    from ..hardware.detect import training_device
-
-    here = training_device().name
+    here = next(iter(cards.pool().values())).name
     return [
         result["step_seconds"] / result["predicted_step_seconds"]
         for result, device in finished

@@ -1,5 +1,7 @@
 """How a job moves between queued, running and its three ends. Each move is announced on its stream."""
 
+from typing import TypeGuard
+
 from sqlmodel import Session, col, select
 
 from ..errors import ConflictError, InputError, TuneloftError
@@ -24,9 +26,9 @@ def users_of_dataset(session: Session, dataset_id: str) -> list[DataUser]:
     return [job for job in jobs if isinstance(job, DataUser) and dataset_id in job.dataset_ids]
 
 
-def rivals_of_chat(jobs: list[Job]) -> list[Job]:
-    """The jobs that the playground makes way for: those that have the device or wait for it."""
-    return [job for job in jobs if job.stage in ON_DEVICE and not isinstance(job, Chat)]
+def on_cluster(job: Job) -> TypeGuard[Run]:
+    """Only training goes there. Everything before and after it is done on this machine."""
+    return isinstance(job, Run) and job.stage == "train" and job.recipe.cluster is not None
 
 
 def enqueue(session: Session, job: Job) -> None:
@@ -41,12 +43,16 @@ def wait(session: Session, job: Job, stage: str) -> None:
     """Wait for a worker of this kind, in the place in the queue that the job already has."""
     _forget_worker(job)
     job.status, job.stage = Status.queued, stage
+    if isinstance(job, Run):
+        job.cluster_job = None
     history.record_status(session, job)
 
 
-def claim(session: Session, job: Job) -> None:
-    job.launched_at = now()
-    if not isinstance(job, Run) or job.stage in ON_DEVICE:
+def claim(session: Session, job: Job, cards: list[str] | None) -> None:
+    job.launched_at, job.cards = now(), cards
+    if on_cluster(job):
+        history.record_status(session, job)
+    elif not isinstance(job, Run) or job.stage in ON_DEVICE:
         job.status, job.started_at = Status.running, job.started_at or job.launched_at
         history.record_status(session, job)
 
@@ -85,6 +91,7 @@ def raise_unless_finished(job: Job) -> None:
 
 def _forget_worker(job: Job) -> None:
     job.launched_at = job.pid = job.process_started = job.ending = job.kill_at = job.progress = None
+    job.cards = None
     _close_socket(job)
 
 

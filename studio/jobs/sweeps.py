@@ -1,4 +1,4 @@
-"""A grid of runs over some of a recipe's settings, ranked by held-out loss."""
+"""A grid of runs over some of a recipe's settings, ranked by held-out loss or, for GRPO, reward."""
 
 import itertools
 import math
@@ -92,7 +92,7 @@ def list_sweeps(store: Store) -> list[Sweep]:
 
 @dataclass(frozen=True)
 class Place:
-    # None until the run has finished with a held-out loss.
+    # None until the run has finished with a held-out loss or reward.
     rank: int | None
     run: Run
     settings: dict[str, Any]
@@ -113,7 +113,7 @@ class Ranking:
 def ranking(store: Store, id: str) -> Ranking:
     with store.read() as session:
         sweep, members = _find(session, id)
-    judged = {run.id: run.held_out_loss for run in members if run.status == Status.finished}
+    judged = {run.id: _shortfall(run) for run in members if run.status == Status.finished}
     losses = {id: loss for id, loss in judged.items() if loss is not None}
     places = [
         Place(
@@ -125,6 +125,14 @@ def ranking(store: Store, id: str) -> Ranking:
     ]
     places.sort(key=lambda place: place.rank or math.inf)
     return Ranking(sweep, places, comparing.caveat_for(comparing.differences_between(members)))
+
+
+def _shortfall(run: Run) -> float | None:
+    """Lower is better."""
+    if run.recipe.task != "grpo":
+        return run.held_out_loss
+    reward = run.verdict.tuned.reward if run.verdict else None
+    return None if reward is None else -reward
 
 
 def stop_sweep(store: Store, id: str) -> None:

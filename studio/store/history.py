@@ -27,7 +27,7 @@ def record(session: Session, job: Job, kind: str, data: dict[str, Any]) -> None:
 
 
 def record_status(session: Session, job: Job) -> None:
-    fields = {"status", "stage", "stopping", "error", "step", "total_steps"}
+    fields = {"status", "stage", "stopping", "error", "step", "total_steps", "cluster_job"}
     record(session, job, "status", job.model_dump(mode="json", include=fields))
 
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from sqlalchemy import JSON, Dialect, Enum, Text, TypeDecorator
 from sqlmodel import Field, SQLModel
 
+from ..cluster import ClusterJob
 from ..data.table import Table
 from ..prepared import ExportReport, Prepared
 from ..recipe import Recipe
@@ -73,6 +74,8 @@ class JobState(SQLModel):
     stage: str
     stopping: bool = False
     pid: int | None = None
+    # The GPUs that it holds, as the visibility variables name them, or "cpu".
+    cards: list[str] | None = Field(default=None, sa_type=_OPTIONAL_JSON)
     # The worker's latest `progress` event: stage, done, total.
     progress: dict[str, Any] | None = Field(default=None, sa_type=JSON)
     error: str | None = None
@@ -163,6 +166,7 @@ class RunSummary(JobState):
     # The verdict's conclusion and sentence, so that a list need not read whole verdicts.
     verdict_outcome: str | None = None
     verdict_sentence: str | None = None
+    cluster_job: ClusterJob | None = Field(default=None, sa_type=_holding(ClusterJob))
 
 
 class Run(RunSummary, Preparation, table=True):

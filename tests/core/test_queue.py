@@ -13,7 +13,7 @@ from studio_process import wait_until
 
 from tuneloft.errors import ConflictError, InputError, NotFoundError
 from tuneloft.hardware.detect import training_device
-from tuneloft.jobs import datasets, dispatcher, exports, hub_token, previews, runs
+from tuneloft.jobs import datasets, dispatcher, exports, hub_token, previews, runs, turns
 from tuneloft.jobs.dispatcher import Dispatcher
 from tuneloft.recipe import parse_recipe
 from tuneloft.store.tables import Run
@@ -80,7 +80,7 @@ def test_a_run_keeps_its_place_while_it_is_prepared_but_not_for_ever(queue, monk
     queue.until(previews.start_preview(queue.store, quick.recipe))
     assert queue.now(quick).status == "queued"
 
-    monkeypatch.setattr(dispatcher, "TIME_TO_PREPARE", timedelta(0))
+    monkeypatch.setattr(turns, "TIME_TO_PREPARE", timedelta(0))
     assert queue.until(quick).status == "finished"
     assert queue.now(slow).progress == {"stage": "Tokenising", "done": 1, "total": 2}
 

@@ -1,0 +1,142 @@
+"""Which job has which GPU. Without one, the CPU counts as a single card."""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+
+from pydantic import BaseModel
+from sqlmodel import Session
+
+from ..hardware import detect
+from ..hardware.device import Device
+from ..recipe import Recipe, RecipeError
+from ..store.database import Store
+from ..store.tables import Chat, Job, Run
+from . import states
+
+CPU = "cpu"
+
+
+def name_of(device: Device) -> str:
+    """As the visibility variables know it."""
+    if device.kind == "cpu":
+        return CPU
+    return str(device.uuid if device.index is None else device.index)
+
+
+@cache
+def pool() -> dict[str, Device]:
+    """The cards that the queue hands out, as they were at the first look."""
+    return {name_of(device): device for device in detect.training_devices()}
+
+
+def check_enough(recipe: Recipe) -> None:
+    wanted, here = _asked_for(recipe), len(pool())
+    if wanted > here and not recipe.cluster and CPU not in pool():
+        why = ", one of them for the vLLM server" if wanted > recipe.processes else ""
+        problem = (
+            f"This run needs {wanted} GPUs{why}, and the queue has {here} here. "
+            "Use fewer, or choose a cluster."
+        )
+        raise RecipeError({"processes": problem})
+
+
+def _asked_for(recipe: Recipe) -> int:
+    return recipe.processes + (recipe.sampler == "vllm_server")
+
+
+def needed_by(job: Job) -> int:
+    """Now or, for a run that is still being prepared, soon."""
+    if isinstance(job, Run):
+        return 0 if job.recipe.cluster else min(_asked_for(job.recipe), len(pool()))
+    return int(job.stage in states.ON_DEVICE)
+
+
+def on_this_device(job: Job) -> bool:
+    return job.stage in states.ON_DEVICE and not states.on_cluster(job)
+
+
+def unheld(jobs: Sequence[Job]) -> list[str]:
+    held = {name for job in jobs for name in job.cards or ()}
+    return [name for name in pool() if name not in held]
+
+
+def choose(job: Job, free: Collection[str]) -> list[str] | None:
+    """The emptiest of the free cards, or None if the job had better wait for others."""
+    wanted = needed_by(job)
+    if len(pool()) == 1:
+        return list(free)
+    room = {name_of(device): device.free_bytes for device in detect.training_devices()}
+    chosen = sorted(free, key=lambda name: -room.get(name, 0))[:wanted]
+    planned = job.prepared.plan.execution.peak_bytes if isinstance(job, Run) and job.prepared else 0
+    # Another program may be filling a card. Waiting helps only while our own jobs hold some.
+    if room.get(chosen[-1], 0) < planned and len(free) < len(pool()):
+        return None
+    return [name for name in pool() if name in chosen]
+
+
+def mask(names: Sequence[str]) -> dict[str, str | None]:
+    """The changes to an environment that leave only these cards in sight. None unsets."""
+    kind = pool()[names[0]].kind
+    if kind == "cuda":
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    if kind == "rocm":
+        # The other two would count within what ROCR leaves.
+        hidden = dict.fromkeys(["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"])
+        return {**hidden, "ROCR_VISIBLE_DEVICES": ",".join(names)}
+    return {}
+
+
+def rivals_of_chat(jobs: Sequence[Job]) -> list[Job]:
+    """The jobs that the playground makes way for, when they leave no card for it."""
+    others = [job for job in jobs if on_this_device(job) and not isinstance(job, Chat)]
+    return others if others and sum(map(needed_by, others)) >= len(pool()) else []
+
+
+class Holder(BaseModel):
+    id: str
+    stage: str
+    run_id: str | None
+    # The run's, or else what the job is.
+    name: str
+
+
+def describe(session: Session, job: Job) -> Holder:
+    run_id = job.id if isinstance(job, Run) else getattr(job, "run_id", None)
+    run = session.get(Run, run_id) if run_id else None
+    name = run.name if run else "the playground" if isinstance(job, Chat) else "answers for a reward"
+    return Holder(id=job.id, stage=job.stage, run_id=run_id, name=name)
+
+
+class CardUse(BaseModel):
+    device: Device
+    job: Holder | None
+    # Why the queue never hands it out.
+    unused: str | None
+
+
+def hardware(store: Store) -> list[CardUse]:
+    """Read afresh: the visible GPUs, then the CPU."""
+    with store.read() as session:
+        jobs = states.active_jobs(session)
+        holders = {name: describe(session, job) for job in jobs for name in job.cards or ()}
+    uses = []
+    for device in (*detect.gpus(), detect.cpu()):
+        unused = _why_unused(device)
+        job = None if unused else holders.get(name_of(device))
+        uses.append(CardUse(device=device, job=job, unused=unused))
+    return uses
+
+
+def _why_unused(device: Device) -> str | None:
+    first = next(iter(pool().values()))
+    if device.kind == first.kind and name_of(device) in pool():
+        return None
+    if device.kind == "cpu":
+        return "Jobs train on the GPUs. The CPU reads and prepares their data."
+    if device.kind != first.kind:
+        return "The installed torch does not use this card. `tuneloft doctor` says why."
+    variable = "CUDA_VISIBLE_DEVICES" if device.kind == "cuda" else "ROCR_VISIBLE_DEVICES"
+    return (
+        f"Runs are planned for {first.name}, and this card differs. "
+        f"To use it instead, start Tuneloft with {variable}={name_of(device)}."
+    )

@@ -1,0 +1,1 @@
+"""Training through Slurm or Kubernetes. Start at `attendant.py`."""

@@ -1,0 +1,118 @@
+"""Slurm: an sbatch script that starts torchrun on each node, and requeues itself near its time limit."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Literal
+
+from ...cluster import Cluster, ClusterJob
+from ...hardware.visibility import MASKS
+from ...recipe import RecipeError
+from .. import launcher
+from .scheduler import SECONDS_TO_CHECKPOINT, Scheduler
+
+WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED"}
+ENDED = {
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
+    *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
+}
+
+SCRIPT = """\
+#!/bin/bash
+{options}
+
+cd {folder} || exit
+checkpoints() {{ grep -c '^{{"kind": "checkpoint"' {events}; }}
+before=$(checkpoints)
+# Slurm sends this ahead of the time limit.
+trap 'out_of_time=yes; touch {stop}' USR1
+
+PET_MASTER_ADDR=$(scontrol show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\\K\\S+')
+export PET_MASTER_ADDR PET_MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+export PET_NNODES={nodes} PET_NPROC_PER_NODE={processes}
+srun --kill-on-bad-exit --cpus-per-task={cores} \\
+    bash -c 'PET_NODE_RANK=$SLURM_NODEID exec bash {node_script} {file}' &
+while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done
+
+# Only after a turn that got somewhere, or a limit too short to load the model would requeue for ever.
+if [ -n "$out_of_time" ] && [ "$(checkpoints)" != "$before" ] &&
+    tail -n 1 {events} | grep -q '"stopped"}}'; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status
+"""
+
+
+class Slurm(Scheduler):
+    title = "Slurm"
+    programs = ("sbatch", "squeue", "scancel")
+    suffix = ".sbatch"
+    requeues = True
+
+    @classmethod
+    def check(cls, cluster: Cluster, jobs: Path) -> None:
+        super().check(cluster, jobs)
+        if set(str(jobs)) & set('"\\%') or not str(jobs).isprintable():
+            problem = f'Slurm cannot write a log in {jobs}. Set TUNELOFT_JOBS to a path without %, \\ or "'
+            raise RecipeError({"cluster": problem + "."})
+
+    def python(self) -> str:
+        return sys.executable
+
+    def text(self) -> str:
+        cluster, minutes = self.cluster, self.cluster.time_limit_minutes
+        gres = ":".join(str(part) for part in ("gpu", cluster.gpu_type, self.gpus) if part)
+        warning = min(SECONDS_TO_CHECKPOINT, minutes * 60 // 4) if minutes else SECONDS_TO_CHECKPOINT
+        options = {
+            "job-name": self.name,
+            "partition": cluster.partition,
+            "account": cluster.account,
+            "qos": cluster.qos,
+            "nodes": cluster.nodes,
+            "ntasks-per-node": 1,
+            "cpus-per-task": self.cores,
+            "gres": gres if self.gpus else None,
+            "mem": f"{cluster.memory_gb}G" if cluster.memory_gb else None,
+            "time": minutes,
+            "signal": f"B:USR1@{warning}",
+            "output": f'"{self.folder.log}"',
+            "open-mode": "append",
+            "export": "ALL",
+        }
+        lines = [f"#SBATCH --{name}={value}" for name, value in options.items() if value]
+        return SCRIPT.format(
+            options="\n".join([*lines, "#SBATCH --requeue"]),
+            folder=shlex.quote(str(self.folder.path)),
+            events=self.folder.events.name,
+            stop=self.folder.stop_request.name,
+            nodes=cluster.nodes,
+            processes=self.recipe.processes,
+            cores=self.cores,
+            node_script=self.node_script.name,
+            file=self.file.name,
+        )
+
+    def submit_command(self) -> list[str]:
+        return ["sbatch", str(self.file)]
+
+    def submit(self) -> None:
+        # The job inherits this: tokens reach it without being written down, and Slurm chooses the cards.
+        environment = launcher.environment(self.home, dict.fromkeys(MASKS))
+        # The variable would outrank the script, and the job is found by its name.
+        self.ask(["sbatch", f"--job-name={self.name}", str(self.file)], environment)
+
+    def look(self) -> ClusterJob:
+        listed = self.ask(
+            ["squeue", "--noheader", "--states=all", f"--name={self.name}", "--format=%i %T %r"]
+        )
+        if not listed.strip():
+            return ClusterJob(name=self.name, state="ended", detail="no longer listed", cancelled=True)
+        id, word, reason = listed.splitlines()[0].split(maxsplit=2)
+        state: Literal["waiting", "running", "ended"] = (
+            "waiting" if word in WAITING else "ended" if word in ENDED else "running"
+        )
+        detail = word if reason == "None" else f"{word} ({reason})"
+        return ClusterJob(name=self.name, id=id, state=state, detail=detail, cancelled=word == "CANCELLED")
+
+    def cancel(self) -> None:
+        self.ask(["scancel", f"--name={self.name}"])
