@@ -10,6 +10,7 @@ from browsing import STAND_INS
 from studio_process import StudioProcess, wait_until
 
 from tuneloft import catalog
+from tuneloft.cluster import Cluster
 from tuneloft.hardware.device import Device
 from tuneloft.recipe import Recipe
 from tuneloft.server.pages import recipe_form
@@ -45,9 +46,12 @@ def problem_at(response, field):
 
 
 def test_every_recipe_field_is_in_the_wizard_with_its_help(client, draft):
+    client.get(f"{draft}/data")
+    client.post(f"{draft}/data", data={"task": "grpo"})
     pages = "".join(client.get(f"{draft}/{step}").text for step in ("source", "data", "model", "settings"))
     words = html.unescape(re.sub("</?code>", "`", pages))
-    for name, field in Recipe.model_fields.items():
+    of_cluster = {f"cluster_{name}": field for name, field in Cluster.model_fields.items()}
+    for name, field in (Recipe.model_fields | of_cluster).items():
         if name not in ("dataset", "start_from", "rewards", "cluster"):
             assert f'name="{name}"' in pages
             assert field.description in words
@@ -64,6 +68,8 @@ def test_a_recipe_survives_the_form():
         holdout=0,
         learning_rate=2e-5,
         epochs=2,
+        rewards=["length", {"name": "regex", "pattern": " a", "weight": 0}, {"name": "f", "code": "\n f=1"}],
+        cluster={"target": "slurm", "nodes": 2, "partition": "gpu", "by_hand": True},
     )
     assert recipe_form.to_recipe(recipe_form.to_form(recipe.model_dump())) == recipe
 

@@ -4,7 +4,8 @@ import json
 import re
 
 import pytest
-from browsing import fits_a_phone, press
+from browsing import fits_a_phone, follow, is_all_text, press
+from furnishing import REWARDS, report_grpo_step
 from playwright.sync_api import expect
 
 from tuneloft.job_folder import JobFolder
@@ -33,8 +34,12 @@ def begin(page, studio):
         studio.client.post(f"/api/runs/{id}/stop")
 
 
+def reading(page, chart):
+    return page.locator(f"[data-chart='{chart}'] .reading")
+
+
 def loss_reading(page):
-    return page.locator("[data-chart=loss] .reading")
+    return reading(page, "loss")
 
 
 def test_a_run_is_followed_stopped_resumed_and_deleted(page, begin):
@@ -45,7 +50,7 @@ def test_a_run_is_followed_stopped_resumed_and_deleted(page, begin):
     with folder.log.open("a") as log:
         log.write(HOSTILE + "\n")
     expect(page.locator("#log")).to_contain_text(HOSTILE)
-    assert page.locator("main img, main b").count() == 0
+    assert is_all_text(page)
     assert fits_a_phone(page)
 
     press(page, "Stop")
@@ -119,3 +124,53 @@ def test_a_download_that_failed_its_check_is_not_offered(page, begin):
     expect(export.locator(".badge")).to_have_text("Failed its checks")
     expect(export).to_contain_text("They differ.")
     expect(export.get_by_role("link")).to_have_count(0)
+
+
+def test_grpo_charts_each_reward_and_its_answers_are_browsed_by_step(page, begin):
+    folder = begin({"hold_at": 1}, rewards=REWARDS)
+    expect(page).to_have_title(re.compile("16%"))
+    report_grpo_step(folder, 2, [HOSTILE, "Early"])
+    report_grpo_step(folder, 3)
+    report_grpo_step(folder, 4, ["Late", ""])
+    expected = {"reward": "Step 4: reward 1", "rewards.correct_number": "0.75", "cut_off_share": "50%"}
+    for _ in ("from the stream", "from the database"):
+        for chart, text in expected.items():
+            expect(reading(page, chart)).to_have_text(text)
+        expect(page.locator("#sample_answers .text")).to_have_text(["Late", ""])
+        page.reload()
+    expect(page.locator("#processes tbody td")).to_contain_text(["100", "1", "1.0 GiB", "101", "2"])
+
+    follow(page, "Browse by step")
+    page.get_by_label("Step").fill("3")
+    press(page, "Go")
+    follow(page, "Previous")
+    expect(page.locator(".scored .text")).to_have_text([HOSTILE, "Early"])
+    expect(page.locator(".scored").last).to_contain_text("advantage -0.70 · 5 tokens, cut off")
+    assert is_all_text(page)
+
+
+def test_dpo_charts_margin_and_accuracy(page, begin):
+    folder = begin({"hold_at": 1}, task="dpo")
+    expect(loss_reading(page)).to_contain_text("Step 1")
+    folder.emit("metric", step=2, loss=0.6, reward_margin=-0.25, reward_accuracy=0.75)
+    folder.emit("evaluation", step=2, loss=0.65, reward_accuracy=0.625)
+    expect(reading(page, "reward_margin")).to_have_text("-0.25")
+    expect(reading(page, "reward_accuracy")).to_have_text("75%, held-out 62.5%")
+
+
+def test_a_notification_says_that_the_run_has_ended(page, begin):
+    # Headless Chromium has nowhere to show one.
+    page.add_init_script("""window.shown = [];
+        window.Notification = class {
+            static permission = "granted";
+            static requestPermission = async () => "granted";
+            constructor(title, { body }) { shown.push([title, body]); }
+        };""")
+    folder = begin({"hold_at": 1, "judged": True}, name="Patient")
+    expect(loss_reading(page)).to_contain_text("Step 1")
+    page.get_by_label("Notify me").check()
+    page.reload()
+    expect(page.get_by_label("Notify me")).to_be_checked()
+    (folder.path / "go").touch()
+    expect(page.get_by_label("Notify me")).to_be_hidden()
+    assert page.evaluate("shown") == [["Patient has finished", "The tuned model is better."]]

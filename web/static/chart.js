@@ -62,7 +62,7 @@ export function lineChart(figure, { styles, tick, describe, lastStep }) {
   const reading = figure.querySelector(".reading");
   const size = () => ({ width: box.clientWidth, height: box.clientHeight });
   const read = ({ cursor }) => (reading.textContent = describe(cursor.left >= 0 ? cursor.idx : null));
-  const markIfEmpty = ({ data }) => box.classList.toggle("waiting", data[0].length < 2);
+  const markIfEmpty = ({ data }) => box.classList.toggle("waiting", data.slice(1).every((line) => line.every((value) => value == null)) || !lastStep());
 
   const plot = new uPlot(
     {
@@ -77,7 +77,7 @@ export function lineChart(figure, { styles, tick, describe, lastStep }) {
       },
       scales: {
         x: { time: false, range: () => zoom ?? [0, Math.max(lastStep(), 1)] },
-        y: { range: (_, min, max) => [Math.min(min ?? 0, 0), max > 0 ? max * 1.08 : 1] },
+        y: { range: (_, min, max) => [Math.min(min ?? 0, 0), max > 0 ? max * 1.08 : min < 0 ? 0 : 1] },
       },
       axes: [
         axis({

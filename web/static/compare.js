@@ -23,7 +23,7 @@ const styles = rows.map((row, index) => {
 
 const runs = await Promise.all(
   rows.map(async ({ dataset }) => {
-    const nothing = { step: [], loss: [] };
+    const nothing = { step: [] };
     const columns = await readColumns(dataset.curves).catch((error) => (showTrouble(error.message), nothing));
     const evaluations = new Map(JSON.parse(dataset.evaluations).map(({ step, loss }) => [step, loss]));
     return { ...columns, heldOut: [[...evaluations.keys()], [...evaluations.values()]] };
@@ -35,6 +35,7 @@ const lastStep = Math.max(...runs.map(({ step }) => step.at(-1) ?? 0));
 function chart(key, title, styles) {
   let plot = null;
   const figure = document.querySelector(`[data-chart="${key}"]`);
+  if (!figure) return null;
   const places = rows.map((row) => row.querySelector(".values").appendChild(document.createElement("span")));
   const describe = (index) => {
     const [step, ...values] = index === null || !plot ? [] : plot.data.map((column) => column[index]);
@@ -48,15 +49,17 @@ function chart(key, title, styles) {
 }
 
 const marked = styles.map((style) => ({ ...style, points: { show: true, size: 6, fill: style.stroke } }));
-chart("held-out", "Held-out", marked).setData(uPlot.join(runs.map((run) => run.heldOut)));
+chart("held-out", "Held-out", marked)?.setData(uPlot.join(runs.map((run) => run.heldOut)));
 
-const losses = chart("loss", "Loss", styles);
-function drawLosses() {
+const plots = { loss: chart("loss", "Loss", styles), reward: chart("reward", "Reward", styles) };
+function draw() {
   const span = smoothingSpan(lastStep, slider);
-  losses.setData(uPlot.join(runs.map(({ step, loss }) => [step, smooth(loss, span)])));
+  for (const [key, plot] of Object.entries(plots)) {
+    plot?.setData(uPlot.join(runs.map((run) => (run[key] ? [run.step, smooth(run[key], span)] : [[], []]))));
+  }
 }
-drawLosses();
+draw();
 
-slider.addEventListener("input", drawLosses);
+slider.addEventListener("input", draw);
 reset.addEventListener("click", () => zoomTo(null));
 document.addEventListener("zoom", ({ detail }) => (reset.disabled = !detail));

@@ -1,33 +1,32 @@
-// A run's measurements, and the five charts that show them.
+// A run's measurements, in the charts that its page lists.
 
 import { lineChart, smooth, zoomTo } from "./chart.js";
-import { compact, count, gibibytes, number, scientific } from "./format.js";
+import { compact, count, gibibytes, number, percent, scientific } from "./format.js";
 
-// The order of each row's numbers in the server's answer.
-const COLUMNS = ["step", "loss", "memory_bytes", "learning_rate", "grad_norm", "tokens_per_second"];
-const SMALL_CHARTS = {
-  memory_bytes: { tick: number, value: gibibytes },
-  learning_rate: { tick: scientific, value: scientific },
-  grad_norm: { tick: compact, value: number },
-  tokens_per_second: { tick: compact, value: count },
+const UNITS = {
+  number: { tick: (value) => (Math.abs(value) < 1e3 ? number(value) : compact(value)), value: number },
+  share: { tick: percent, value: percent },
+  count: { tick: compact, value: count },
+  scientific: { tick: scientific, value: scientific },
+  bytes: { tick: number, value: gibibytes },
 };
+const ONE_REWARD = "rewards.";
 
-function plotted(name, value) {
+function plotted(key, value) {
   if (!Number.isFinite(value)) return null;
-  return name === "memory_bytes" ? value / 2 ** 30 : value;
+  return key === "memory_bytes" ? value / 2 ** 30 : value;
 }
 
-/** A run's measurements, as an array for each of COLUMNS. */
+/** A run's measurements, as an array for the step and for each of its charts. */
 export async function readColumns(url) {
   const response = await fetch(url);
   if (!response.ok) throw new Error("The charts could not be loaded. Reload the page.");
+  const keys = JSON.parse(response.headers.get("X-Columns"));
   const numbers = new Float32Array(await response.arrayBuffer());
   const columns = {};
-  COLUMNS.forEach((name, offset) => {
-    const column = (columns[name] = []);
-    for (let index = offset; index < numbers.length; index += COLUMNS.length) {
-      column.push(plotted(name, numbers[index]));
-    }
+  keys.forEach((key, offset) => {
+    const column = (columns[key] = []);
+    for (let index = offset; index < numbers.length; index += keys.length) column.push(plotted(key, numbers[index]));
   });
   return columns;
 }
@@ -36,32 +35,29 @@ export async function readColumns(url) {
 export const smoothingSpan = (steps, slider) => Math.max(steps / 10, 12) ** Number(slider.value);
 
 export class Curves {
-  // Every column starts with step 0, which has only a held-out loss.
-  #columns = Object.fromEntries(COLUMNS.map((name) => [name, [name === "step" ? 0 : null]]));
-  #heldOut = new Map();
-  #plots = {};
+  // Every column starts with step 0, which has only held-out figures.
+  #columns = { step: [0] };
+  #evaluations = new Map();
+  #charts;
   #slider;
 
   constructor(section) {
-    const lastStep = () => this.#columns.step.at(-1);
-    const figure = (name) => section.querySelector(`[data-chart="${name}"]`);
-
-    this.#plots.loss = lineChart(figure("loss"), {
-      styles: ["faint", "main", "marks"],
-      tick: number,
-      describe: (index) => this.#describeLoss(index),
-      lastStep,
+    const figures = [...section.querySelectorAll("[data-chart]")];
+    this.#charts = figures.map((figure, position) => {
+      const { chart: key, unit, heldOut, smoothed } = figure.dataset;
+      const chart = { key, heldOut, smoothed, name: position ? "" : key, ...UNITS[unit] };
+      this.#columns[key] = [null];
+      chart.plot = lineChart(figure, {
+        styles: [...(smoothed ? ["faint"] : []), "main", ...(heldOut ? ["marks"] : [])],
+        tick: chart.tick,
+        describe: (index) => this.#describe(chart, index ?? -1),
+        lastStep: () => this.#columns.step.at(-1),
+      });
+      return chart;
     });
-    for (const [name, { tick, value }] of Object.entries(SMALL_CHARTS)) {
-      const describe = (index) => {
-        const measured = this.#columns[name].at(index ?? -1);
-        return measured == null ? "" : value(measured);
-      };
-      this.#plots[name] = lineChart(figure(name), { styles: ["main"], tick, describe, lastStep });
-    }
 
     this.#slider = section.querySelector("#smoothing");
-    this.#slider.addEventListener("input", () => this.#drawLoss());
+    this.#slider.addEventListener("input", () => this.draw());
     const reset = section.querySelector("#reset-zoom");
     reset.addEventListener("click", () => zoomTo(null));
     document.addEventListener("zoom", ({ detail }) => (reset.disabled = !detail));
@@ -69,34 +65,36 @@ export class Curves {
 
   async load(url) {
     const loaded = await readColumns(url);
-    for (const name of COLUMNS) this.#columns[name] = this.#columns[name].concat(loaded[name]);
+    for (const key in this.#columns) this.#columns[key] = this.#columns[key].concat(loaded[key]);
   }
 
   addMetric(metric) {
     // The stream may repeat steps that `load` already brought.
     this.#dropAfter(metric.step - 1);
-    for (const name of COLUMNS) this.#columns[name].push(plotted(name, metric[name]));
+    for (const [key, column] of Object.entries(this.#columns)) {
+      const value = key.startsWith(ONE_REWARD) ? metric.rewards?.[key.slice(ONE_REWARD.length)] : metric[key];
+      column.push(plotted(key, value));
+    }
   }
 
-  addEvaluation({ step, loss }) {
-    this.#heldOut.set(step, loss);
+  addEvaluation(evaluation) {
+    this.#evaluations.set(evaluation.step, evaluation);
   }
 
   rewind({ step }) {
     this.#dropAfter(step);
-    for (const later of this.#heldOut.keys()) if (later > step) this.#heldOut.delete(later);
+    for (const later of this.#evaluations.keys()) if (later > step) this.#evaluations.delete(later);
   }
 
   draw() {
-    this.#drawLoss();
-    for (const name in SMALL_CHARTS) this.#plots[name].setData([this.#columns.step, this.#columns[name]]);
-  }
-
-  #drawLoss() {
-    const { step, loss } = this.#columns;
+    const { step } = this.#columns;
     const span = smoothingSpan(step.length, this.#slider);
-    const heldOut = step.map((at) => this.#heldOut.get(at) ?? null);
-    this.#plots.loss.setData([step, loss, smooth(loss, span), heldOut]);
+    for (const { key, smoothed, heldOut, plot } of this.#charts) {
+      const lines = [this.#columns[key]];
+      if (smoothed) lines.push(smooth(lines[0], span));
+      if (heldOut) lines.push(step.map((at) => this.#evaluations.get(at)?.[heldOut] ?? null));
+      plot.setData([step, ...lines]);
+    }
   }
 
   #dropAfter(step) {
@@ -104,12 +102,11 @@ export class Curves {
     for (const column of Object.values(this.#columns)) column.length = kept;
   }
 
-  #describeLoss(index) {
-    const step = this.#columns.step.at(index ?? -1) ?? 0;
-    const loss = this.#columns.loss.at(index ?? -1);
-    const known = [];
-    if (loss != null) known.push(`loss ${number(loss)}`);
-    if (this.#heldOut.has(step)) known.push(`held-out ${number(this.#heldOut.get(step))}`);
-    return known.length ? `Step ${count(step)}: ${known.join(", ")}` : "";
+  /** Only the main chart has a `name`, and room for the step. */
+  #describe({ key, name, heldOut, value }, index) {
+    const step = this.#columns.step.at(index) ?? 0;
+    const figures = [[name, this.#columns[key].at(index)], ["held-out", this.#evaluations.get(step)?.[heldOut]]];
+    const known = figures.filter(([, figure]) => figure != null).map(([word, figure]) => `${word} ${value(figure)}`.trim());
+    return (name && known.length ? `Step ${count(step)}: ` : "") + known.join(", ");
   }
 }

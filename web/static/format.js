@@ -9,3 +9,4 @@ export const compact = (value) => short.format(value);
 export const scientific = (value) => (value ? Number(value.toPrecision(3)).toExponential() : "0");
 export const number = (value) => (Math.abs(value) < 1e-4 ? scientific(value) : significant.format(value));
 export const gibibytes = (value) => `${value.toFixed(2)} GiB`;
+export const percent = (value) => `${significant.format(Math.round(1000 * value) / 10)}%`;

@@ -1,6 +1,7 @@
 // Keeps the run page up to date from the run's event stream.
 
 import { Curves } from "./curves.js";
+import { notifyOfEnd } from "./notify.js";
 import { clearOffline, showOffline, showTrouble } from "./trouble.js";
 
 const MOST_LOG_CHARACTERS = 200_000;
@@ -11,7 +12,9 @@ const curves = new Curves(section);
 let { lastEvent, status } = section.dataset;
 let stream = null;
 
-const isActive = () => status === "queued" || status === "running";
+const isActive = (state = status) => state === "queued" || state === "running";
+// As the page shows it. The stream may be behind, or closed.
+let ended = !isActive();
 
 /** Calls `work` soon after each request, but at most once in `milliseconds` and never twice at a time. */
 function throttled(milliseconds, work) {
@@ -33,9 +36,14 @@ function throttled(milliseconds, work) {
 
 const redraw = throttled(250, () => curves.draw());
 // A failed request is reported by app.js.
-const refresh = throttled(700, () =>
-  htmx.ajax("GET", `${section.dataset.page}/state`, { source: section, swap: "none" }).catch(() => {}),
-);
+const refresh = throttled(700, async () => {
+  const { page, task } = section.dataset;
+  await htmx.ajax("GET", `${page}/state?task=${task}`, { source: section, swap: "none" }).catch(() => {});
+  const { dataset: shown, textContent: name } = document.querySelector("h1");
+  if (ended || isActive(shown.status)) return;
+  ended = true;
+  notifyOfEnd(`${name} has ${shown.status}`, shown.outcome);
+});
 
 function appendLog({ text }) {
   const following = log.scrollHeight - log.scrollTop - log.clientHeight < 30;
@@ -86,4 +94,4 @@ curves.draw();
 if (isActive()) follow();
 document.addEventListener("visibilitychange", follow);
 // The tab's title still shows the progress.
-setInterval(() => document.hidden && isActive() && refresh(), 5000);
+setInterval(() => document.hidden && !ended && refresh(), 5000);

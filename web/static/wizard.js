@@ -6,7 +6,7 @@ document.querySelector("[aria-invalid=true]")?.focus();
 
 on("htmx:oobAfterSwap", ({ detail: { target } }) => {
   if (!target.matches(".problem")) return;
-  target.parentElement.querySelector("[name]").setAttribute("aria-invalid", target.textContent !== "");
+  target.parentElement.querySelector("[name]")?.setAttribute("aria-invalid", target.textContent !== "");
 });
 
 // A column's button types its name into the template that was last in use.

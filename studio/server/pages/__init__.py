@@ -7,8 +7,10 @@ from . import (
     data_step,
     datasets,
     exports,
+    machine,
     playground,
     review_step,
+    rewards_step,
     runs,
     sweep_step,
     verdicts,
@@ -23,6 +25,7 @@ for module in (
     datasets,
     wizard,
     data_step,
+    rewards_step,
     review_step,
     sweep_step,
     runs,
@@ -30,5 +33,6 @@ for module in (
     exports,
     comparing,
     playground,
+    machine,
 ):
     router.include_router(module.router)

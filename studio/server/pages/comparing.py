@@ -7,6 +7,7 @@ from fastapi.responses import Response
 
 from ...jobs import comparing, runs, sweeps
 from ..dependencies import TheStore
+from .curves import task_of
 from .rendering import redirect, render
 
 router = APIRouter()
@@ -16,7 +17,10 @@ router = APIRouter()
 def compare(request: Request, store: TheStore, run: Annotated[list[str] | None, Query()] = None) -> Response:
     comparison = comparing.compare(store, run or [])
     evaluations = {one.id: runs.run_history(store, one.id, points=0).evaluations for one in comparison.runs}
-    return render(request, "comparing/compare.html", comparison=comparison, evaluations=evaluations)
+    tasks = {task_of(one) for one in comparison.runs}
+    return render(
+        request, "comparing/compare.html", comparison=comparison, evaluations=evaluations, tasks=tasks
+    )
 
 
 @router.get("/sweeps/{id}")

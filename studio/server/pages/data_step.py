@@ -5,7 +5,7 @@ from fastapi.responses import Response
 
 from ...data import examples
 from ...data.mapping import Mapping
-from ...data.samples import SAMPLES
+from ...data.samples import SAMPLES, find_sample
 from ...data.table import TableFolder
 from ...errors import ConflictError, InputError
 from ...jobs import datasets
@@ -14,7 +14,7 @@ from ...store.tables import Dataset
 from ..dependencies import MAX_UPLOAD_BYTES, TheStore
 from .datasets import open_table
 from .drafts import Draft, TheDraft, editing, save_values
-from .recipe_form import MAPPING, as_text, form_fields
+from .recipe_form import MAPPING, as_text, form_fields, to_form
 from .rendering import Posted, from_htmx, redirect, render
 
 router = APIRouter(prefix="/new/{draft_id}")
@@ -48,7 +48,13 @@ def upload(request: Request, store: TheStore, draft: TheDraft, file: UploadFile)
 
 @router.post("/source")
 def choose_known(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
-    return _use(request, store, draft, datasets.add_dataset(store, posted.get("source", "")))
+    source = posted.get("source", "")
+    dataset, sample = datasets.add_dataset(store, source), find_sample(source)
+    if sample and sample.rewards:
+        with editing(store, draft) as draft:
+            draft.values |= to_form({**dict.fromkeys(MAPPING), "task": "grpo", "rewards": sample.rewards})
+            draft.mapped = dataset.id
+    return _use(request, store, draft, dataset)
 
 
 @router.post("/hub")
@@ -92,7 +98,7 @@ def data_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
         dataset=dataset,
         rows=table.page(0, ROWS_SHOWN),
         unreadable=table.unreadable(0, ROWS_SHOWN),
-        preview=_preview(table, draft.values),
+        preview=preview_of(table, draft.values),
     )
 
 
@@ -102,22 +108,23 @@ def change_mapping(request: Request, store: TheStore, draft: TheDraft, posted: P
     dataset = draft.dataset(store)
     if dataset is None or dataset.table is None:
         raise ConflictError("This dataset is no longer in the studio. Choose the data again.")
-    preview = _preview(open_table(store, dataset), draft.values)
+    preview = preview_of(open_table(store, dataset), draft.values)
     if from_htmx(request):
-        return render(request, "wizard/_mapping_feedback.html", preview=preview)
+        return render(request, "wizard/_mapping_feedback.html", draft=draft, preview=preview)
     return redirect(request, draft.address("data" if preview.error else "model"))
 
 
 def _first_mapping(table: TableFolder, draft: Draft) -> dict[str, str]:
     """Templates written for an earlier file are kept if they fit this one, such as a corrected copy."""
-    if draft.values.get("prompt") and not _preview(table, draft.values).error:
+    if draft.values.get("prompt") and not preview_of(table, draft.values).error:
         return {}
-    proposal = _preview(table, {}).proposal or Mapping()
+    unaided = preview_of(table, {})
+    proposal = unaided.proposal or Mapping(task="dpo" if unaided.task == "dpo" else None)
     return {name: as_text(getattr(proposal, name)) for name in MAPPING}
 
 
-def _preview(table: TableFolder, values: dict[str, str]) -> examples.Preview:
+def preview_of(table: TableFolder, values: dict[str, str], shown: int = EXAMPLES_SHOWN) -> examples.Preview:
     if values.get("task") and values["task"] not in form_fields()["task"].options:
         raise InputError("There is no such task. Choose one from the list.")
     mapping = Mapping.model_validate({name: values.get(name) for name in MAPPING})
-    return examples.preview(table, mapping, EXAMPLES_SHOWN)
+    return examples.preview(table, mapping, shown)

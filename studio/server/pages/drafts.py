@@ -36,6 +36,14 @@ class Draft(BaseModel):
     grid: dict[str, str] = {}
     # The dataset that the templates were written or proposed for.
     mapped: str | None = None
+    # The texts that the rewards are tried on, and the id of the latest try.
+    tried: dict[str, str] = {}
+    trial: str | None = None
+
+    @property
+    def steps(self) -> list[str]:
+        rewards = ["rewards"] if self.values.get("task") == "grpo" else []
+        return ["data", "model", *rewards, "settings", "review"]
 
     def address(self, step: str) -> str:
         return f"/new/{self.id}/{step}"

@@ -1,21 +1,39 @@
 """The Recipe as a form. Values stay the text that was typed until a recipe is needed."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
-from ...recipe import Recipe, RecipeError, parse_recipe
+from pydantic import BaseModel, ValidationError
+
+from ...cluster import ONLY_FOR, Cluster
+from ...recipe import Recipe, RecipeError, _explain, parse_recipe
+from ...rewards.reward import Reward
+from . import reward_form
 
 TEMPLATES = ("system", "prompt", "answer")
 MAPPING = (*TEMPLATES, "task")
 DATA_STEP = ("dataset", "dataset_config", "dataset_split", *MAPPING)
 MODEL_STEP = ("model", "revision", "trust_remote_code", "start_from")
-SETTINGS_STEP = tuple(
-    name for name in Recipe.model_fields if name not in (*DATA_STEP, *MODEL_STEP, "rewards", "cluster")
+# Before each of `Cluster`'s fields, which the form has side by side with the rest.
+CLUSTER = "cluster_"
+CLUSTER_FIELDS = tuple(CLUSTER + name for name in Cluster.model_fields)
+SETTINGS_STEP = (
+    *(name for name in Recipe.model_fields if name not in (*DATA_STEP, *MODEL_STEP, "rewards", "cluster")),
+    *CLUSTER_FIELDS,
 )
 
 UP_FRONT = ("name", "method", "epochs", "learning_rate", "batch_size", "max_length")
+FOR_TASK = {
+    "dpo": ("beta",),
+    "grpo": (
+        *("num_generations", "max_completion_length", "temperature"),
+        *("beta", "num_iterations", "clip_range", "sampler"),
+    ),
+}
+WHERE = ("processes", "parallelism", CLUSTER + "target")
 ADVANCED = {
     "Learning": ("max_steps", "schedule", "warmup", "max_grad_norm", "weight_decay", "optimizer", "seed"),
     "LoRA": ("lora_rank", "lora_alpha", "lora_dropout", "target_modules"),
@@ -36,13 +54,17 @@ ADVANCED = {
         "checkpointed_layers",
         "compile",
         "memory_limit_gb",
-        "processes",
     ),
 }
 
 AUTOMATIC = "Chosen by the studio"
 # Where an empty field is not left to the studio.
-WHEN_EMPTY = {"early_stopping": "Never"}
+WHEN_EMPTY = {
+    **dict.fromkeys(CLUSTER_FIELDS, ""),
+    "cluster_target": "None: this machine",
+    "early_stopping": "Never",
+    "task": "From the data",
+}
 LABELS = {
     "auto": AUTOMATIC,
     "lora": "LoRA",
@@ -53,8 +75,17 @@ LABELS = {
     "gguf": "GGUF",
     "true": "Yes",
     "false": "No",
-    "sft": "Answers to prompts (sft)",
-    "text": "Plain text (text)",
+    "sft": "Learn the answers (sft)",
+    "text": "Learn plain text (text)",
+    "dpo": "Prefer one answer to another (dpo)",
+    "grpo": "Learn from rewards (grpo)",
+    "ddp": "A copy on each GPU (ddp)",
+    "fsdp": "Split over the GPUs (fsdp)",
+    "builtin": "Built in",
+    "vllm": "vLLM",
+    "vllm_server": "vLLM server",
+    "slurm": "Slurm",
+    "kubernetes": "Kubernetes",
     "adamw": "AdamW",
     "adamw_8bit": "8-bit AdamW",
 }
@@ -74,17 +105,14 @@ class FormField:
 
 @cache
 def form_fields() -> dict[str, FormField]:
-    properties = Recipe.model_json_schema()["properties"]
-    return {
-        name: _describe(name, schema)
-        for name, schema in properties.items()
-        if name in SETTINGS_STEP + DATA_STEP + MODEL_STEP
-    }
+    of_cluster = Cluster.model_json_schema()["properties"]
+    properties = Recipe.model_json_schema()["properties"] | {CLUSTER + n: s for n, s in of_cluster.items()}
+    return {name: _describe(name, schema) for name, schema in properties.items()}
 
 
 def _describe(name: str, schema: dict[str, Any]) -> FormField:
     # An optional field's schema lists its own type first, then null.
-    shape = schema.get("anyOf", [schema])[0]
+    shape = {"type": "object"} | schema.get("anyOf", [schema])[0]
     default = as_text(schema.get("default"))
     choices = ["true", "false"] if shape["type"] == "boolean" else shape.get("enum", [])
     kinds: dict[str, Literal["number", "list"]] = {"integer": "number", "number": "number", "array": "list"}
@@ -100,9 +128,22 @@ def _describe(name: str, schema: dict[str, Any]) -> FormField:
 
 def advanced_groups() -> dict[str, tuple[str, ...]]:
     """A field added to Recipe appears under "More" until it is given a place."""
-    placed = set(UP_FRONT).union(*ADVANCED.values())
+    placed = set(UP_FRONT).union(WHERE, CLUSTER_FIELDS, *FOR_TASK.values(), *ADVANCED.values())
     unplaced = tuple(name for name in SETTINGS_STEP if name not in placed)
     return ADVANCED | ({"More": unplaced} if unplaced else {})
+
+
+def task_fields(values: Mapping[str, str]) -> tuple[str, ...]:
+    """Those of another task stay in view for as long as they hold something."""
+    own = FOR_TASK.get(values.get("task", ""), ())
+    return tuple(name for name in FOR_TASK["grpo"] if name in own or values.get(name))
+
+
+def cluster_fields() -> dict[str, tuple[str, ...]]:
+    """By the target that takes them, after those for `any`."""
+    shared = [name for name in Cluster.model_fields if name not in sum(ONLY_FOR.values(), ("target",))]
+    groups = {"any": shared, **{str(target): names for target, names in ONLY_FOR.items()}}
+    return {target: tuple(CLUSTER + name for name in names) for target, names in groups.items()}
 
 
 def label(value: str) -> str:
@@ -121,13 +162,36 @@ def as_text(value: object) -> str:
 
 def to_form(settings: Mapping[str, Any]) -> dict[str, str]:
     """Recipe values as form text. A default becomes an empty field, which means the same."""
-    defaults = {name: field.default for name, field in Recipe.model_fields.items()}
+    values = _as_typed(Recipe, {n: v for n, v in settings.items() if n not in ("rewards", "cluster")})
+    if "rewards" in settings:
+        rewards = (Reward.model_validate(one).model_dump(exclude_none=True) for one in settings["rewards"])
+        values["rewards"] = json.dumps([_as_typed(Reward, reward) for reward in rewards])
+    if "cluster" in settings:
+        cluster = _as_typed(Cluster, settings["cluster"] or {})
+        values |= {name: cluster.get(name.removeprefix(CLUSTER), "") for name in CLUSTER_FIELDS}
+    return values
+
+
+def _as_typed(model: type[BaseModel], settings: Mapping[str, Any]) -> dict[str, str]:
+    defaults = {name: field.default for name, field in model.model_fields.items()}
     return {name: "" if value == defaults.get(name) else as_text(value) for name, value in settings.items()}
 
 
 def to_recipe(values: Mapping[str, str]) -> Recipe:
     """Raises RecipeError with every mistake by field."""
-    return parse_recipe({name: _parse(name, text) for name, text in values.items() if text.strip()})
+    plain = values.keys() - {"rewards", *CLUSTER_FIELDS}
+    settings: dict[str, Any] = {name: _parse(name, values[name]) for name in plain if values[name].strip()}
+    if values.get("task") == "grpo":
+        settings["rewards"] = [reward_form.settings_of(entry) for entry in reward_form.entries_in(values)]
+    return parse_recipe(settings | {"cluster": _cluster(values)})
+
+
+def _cluster(values: Mapping[str, str]) -> dict[str, str] | None:
+    """What was typed for another target is kept in the draft, and left out of the recipe."""
+    if not (target := values.get(CLUSTER + "target")):
+        return None
+    names = (CLUSTER + "target", *cluster_fields()["any"], *cluster_fields().get(target, ()))
+    return {name.removeprefix(CLUSTER): text for name in names if (text := values.get(name, "").strip())}
 
 
 def problems_in(values: Mapping[str, str]) -> dict[str, str]:
@@ -137,7 +201,20 @@ def problems_in(values: Mapping[str, str]) -> dict[str, str]:
         problems = dict(error.problems)
         if both := problems.pop("recipe", None):
             problems["epochs"] = problems["max_steps"] = both
+        if problems.pop("cluster", None):
+            problems |= _cluster_problems(values)
         return problems
+    return {}
+
+
+def _cluster_problems(values: Mapping[str, str]) -> dict[str, str]:
+    try:
+        Cluster.model_validate(_cluster(values))
+    except ValidationError as error:
+        explained = (
+            _explain({**mistake, "loc": mistake["loc"] or ("target",)}) for mistake in error.errors()
+        )
+        return {CLUSTER + name: problem for name, problem in explained}
     return {}
 
 

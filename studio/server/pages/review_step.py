@@ -16,7 +16,7 @@ from ...store import history
 from ...store.database import Store
 from ...store.tables import Preview
 from ..dependencies import TheStore
-from . import recipe_form
+from . import recipe_form, reward_form
 from .drafts import TheDraft, save_values
 from .rendering import Offset, redirect, render
 
@@ -33,6 +33,8 @@ def review_step(
     dataset = draft.dataset(store)
     if dataset is None:
         return redirect(request, draft.address("data"))
+    if "rewards" in draft.steps and reward_form.problems_in(reward_form.entries_in(draft.values)):
+        return redirect(request, draft.address("rewards"))
     if problems := recipe_form.problems_in(draft.values):
         step = "model" if problems.keys() & set(recipe_form.MODEL_STEP) else "settings"
         return redirect(request, draft.address(step))
@@ -115,4 +117,4 @@ def _row_viewer(store: Store, preview: Preview, number: int, source: audit.Sourc
         positions = range(preview.prepared.audit.source_rows - 1)
         found = bisect_left(positions, number, key=lambda p: view.row if (view := at(p)) else number)
         rows = [at(found - 1), at(found), at(found + 1)]
-    return {"preview_id": preview.id, "source": source, "rows": rows}
+    return {"preview_id": preview.id, "task": preview.prepared.audit.task, "source": source, "rows": rows}

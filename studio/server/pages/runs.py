@@ -1,5 +1,7 @@
 """The list of runs, and the page of one run."""
 
+import json
+from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, Request
@@ -7,8 +9,10 @@ from fastapi.responses import Response, StreamingResponse
 from pydantic import Json
 
 from ...data.samples import SAMPLES
+from ...errors import ConflictError, NotFoundError
 from ...hardware.detect import training_device
-from ...jobs import runs, sweeps, verdicts
+from ...jobs import runs, sweeps, trials, verdicts
+from ...jobs.clusters.submission import submission_of
 from ...recipe import Recipe
 from ...store.database import Store
 from ..dependencies import TheStore
@@ -38,16 +42,32 @@ def show_run(request: Request, store: TheStore, id: str) -> Response:
 
 
 @router.get("/runs/{id}/state")
-def show_state(request: Request, store: TheStore, id: str) -> Response:
+def show_state(request: Request, store: TheStore, id: str, task: str = "") -> Response:
     """All of the page that changes, but for the charts and the log, which follow the event stream."""
-    return render(request, "runs/_state.html", **_state(store, id))
+    state = _state(store, id)
+    if task and task != state["task"]:
+        # The data has turned out to call for other charts.
+        return Response(headers={"HX-Refresh": "true"})
+    return render(request, "runs/_state.html", **state)
 
 
 def _state(store: Store, id: str) -> dict[str, Any]:
     history = runs.run_history(store, id, points=0)
     run = history.run
+    newest_answers = submission = None
+    with suppress(NotFoundError):
+        newest_answers = trials.completions_of(store, run.id)
+    with suppress(ConflictError):
+        submission = submission_of(store, run.id)
     return {
         "run": run,
+        "submission": submission,
+        "task": curves.task_of(run),
+        "charts": curves.charts_of(run),
+        "newest_answers": newest_answers,
+        "ranks": curves.recent_ranks(store, run, STEPS_AVERAGED),
+        "reward": curves.recent_mean(store, run, "reward", STEPS_AVERAGED),
+        "answer_length": curves.recent_mean(store, run, "completion_length", STEPS_AVERAGED),
         "history": history,
         "samples": verdicts.samples_of(store, run.id),
         "scorings": verdicts.list_scorings(store, run.id),
@@ -61,8 +81,16 @@ def _state(store: Store, id: str) -> dict[str, Any]:
 
 @router.get("/runs/{id}/curves")
 def read_curves(store: TheStore, id: str) -> Response:
-    packed = curves.packed_curves(store, runs.get_run(store, id))
-    return StreamingResponse(packed, headers=NOT_STORED, media_type="application/octet-stream")
+    run = runs.get_run(store, id)
+    keys = ["step", *(chart.key for row in curves.charts_of(run) for chart in row)]
+    headers = {**NOT_STORED, "X-Columns": json.dumps(keys)}
+    return StreamingResponse(curves.packed_curves(store, run, keys), 200, headers, "application/octet-stream")
+
+
+@router.get("/runs/{id}/completions")
+def show_completions(request: Request, store: TheStore, id: str, step: int | None = None) -> Response:
+    found = trials.completions_of(store, id, step)
+    return render(request, "runs/completions.html", run=runs.get_run(store, id), found=found)
 
 
 @router.post("/runs/{id}/stop")

@@ -8,8 +8,9 @@ from fastapi.responses import Response
 
 from ... import catalog
 from ...errors import InputError
-from ...hardware.detect import training_device
+from ...hardware.detect import gpus, training_device
 from ...jobs import datasets, hub_token
+from ...planning.cards import CARDS
 from ...store.database import Store
 from ..dependencies import TheStore
 from . import recipe_form
@@ -50,7 +51,7 @@ def choose_model(request: Request, store: TheStore, draft: TheDraft, posted: Pos
             problems["hub_token"] = str(error)
     if problems or recipe_form.problems_in(draft.values).keys() & set(recipe_form.MODEL_STEP):
         return _show_models(request, store, draft, problems)
-    return redirect(request, draft.address("settings"))
+    return redirect(request, draft.address(draft.steps[draft.steps.index("model") + 1]))
 
 
 def _show_models(request: Request, store: Store, draft: Draft, problems: dict[str, str]) -> Response:
@@ -76,18 +77,25 @@ def settings_step(request: Request, store: TheStore, draft: TheDraft) -> Respons
 
 def _show_settings(request: Request, store: Store, draft: Draft, key_problem: str | None) -> Response:
     problems = recipe_form.problems_in(draft.values)
+    advanced, for_task = recipe_form.advanced_groups(), recipe_form.task_fields(draft.values)
+    absent = set(recipe_form.FOR_TASK["grpo"]) - set(for_task)
     return render(
         request,
         "wizard/_settings_feedback.html" if from_htmx(request) else "wizard/settings.html",
         draft=draft,
         problems=problems,
         yaml=None if problems else recipe_form.to_recipe(draft.values).to_yaml(),
-        names=recipe_form.SETTINGS_STEP,
         up_front=recipe_form.UP_FRONT,
-        uses_advanced=any(map(draft.values.get, set(recipe_form.SETTINGS_STEP) - set(recipe_form.UP_FRONT))),
+        names=[name for name in recipe_form.SETTINGS_STEP if name not in absent],
+        for_task=for_task,
+        where=recipe_form.WHERE,
+        for_cluster=recipe_form.cluster_fields(),
+        cards={key: card.device.name for key, card in CARDS.items()} | {"cpu": "No GPU"},
+        gpus=len(gpus()),
+        uses_advanced=any(draft.values.get(name) for group in advanced.values() for name in group),
         has_wandb_key=hub_token.has_wandb_key(store),
         key_problem=key_problem,
-        advanced=recipe_form.advanced_groups(),
+        advanced=advanced,
         datasets={dataset.id: dataset.name for dataset in datasets.list_datasets(store)},
     )
 

@@ -31,7 +31,9 @@ def amount(value: float, noun: str = "") -> str:
 
 
 def figure(value: float | None) -> str:
-    return "–" if value is None else f"{value:.3g}"
+    if value is None:
+        return "–"
+    return amount(value) if 999 < abs(value) < 1e9 else f"{value:.3g}"
 
 
 def ago(moment: datetime) -> str:
@@ -62,6 +64,13 @@ def about_measure(name: str) -> str:
 
 
 def setting(value: object) -> str:
+    """A recipe's value, for a table."""
+    if isinstance(value, dict):
+        if "weight" in value:
+            return f"{value['name']} × {value['weight']:g} {value.get('pattern') or ''}".strip()
+        return ", ".join(f"{name}: {as_text(part)}" for name, part in value.items() if part)
+    if isinstance(value, list):
+        return "\n".join(map(setting, value)) or "–"
     return label(as_text(value)) or "–"
 
 
