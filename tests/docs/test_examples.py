@@ -75,7 +75,7 @@ def test_a_recipe_trains(name, tuneloft):
     assert '"finished"' in tuneloft("train", write_recipe("r.yaml", RECIPES[name], **on_one_device), "--json")
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_a_pages_commands_run_in_order(page, tuneloft, monkeypatch):
     words = {word for command in commands(page) for word in command}
     if "gguf" in words:
