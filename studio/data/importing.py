@@ -21,8 +21,6 @@ from .readers.decoding import open_text
 from .readers.hub import HubSplit
 from .table import Row, Skip, Table, write_table
 
-# What a file picker should offer. The content decides how a file is read wherever it can.
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet", ".txt", ".md", ".gz")
 _FORMATS = "JSON, JSONL, CSV, TSV, XLSX, Parquet, plain text or Markdown"
 _NOT_DATA = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`, or download it",

@@ -1,6 +1,6 @@
 """Rows of token ids with a loss mask, end to end on disk and memory-mapped."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -48,13 +48,6 @@ class TokenWriter:
     def __exit__(self, *_: object) -> None:
         for file in self._files.values():
             file.close()
-
-
-def write_token_file(folder: Path, rows: Iterable[tuple[Ids, Ids]]) -> TokenFile:
-    with TokenWriter(folder) as writer:
-        for ids, mask in rows:
-            writer.add(ids, mask)
-    return TokenFile(folder)
 
 
 def _map(path: Path, kind: str) -> NDArray[Any]:

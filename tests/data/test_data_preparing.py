@@ -6,7 +6,7 @@ import pytest
 from data_helpers import assistant, call, exchange, save_tokenizer, user
 
 from tuneloft.data.audit import finding_rows, view_row, view_rows
-from tuneloft.data.token_file import write_token_file
+from tuneloft.data.token_file import TokenFile, TokenWriter
 from tuneloft.errors import InputError, NotFoundError
 
 HELLO = exchange("Hi", "Hello.")
@@ -15,10 +15,13 @@ NUMBERS = [exchange(f"Say {n % 50}", f"{n}") for n in range(100)]
 
 
 def test_token_files_read_back(tmp_path):
-    file = write_token_file(tmp_path / "some", [([5, 6, 7], [1, 0, 1]), ([200_000, 9], [0, 1])])
+    with TokenWriter(tmp_path / "some") as writer, TokenWriter(tmp_path / "none"):
+        writer.add([5, 6, 7], [1, 0, 1])
+        writer.add([200_000, 9], [0, 1])
+    file = TokenFile(tmp_path / "some")
     assert (len(file), file.lengths.tolist(), file.trained.tolist()) == (2, [3, 2], [1, 1])
     assert [part.tolist() for part in file[1]] == [[200_000, 9], [False, True]]
-    assert len(write_token_file(tmp_path / "none", [])) == 0
+    assert len(TokenFile(tmp_path / "none")) == 0
 
 
 def test_answers_and_their_stop_tokens_are_trained_even_when_pad_is_eos(prepare):
