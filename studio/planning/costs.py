@@ -147,7 +147,9 @@ def _head(setup: Setup) -> float:
     shape = setup.shape
     logits = setup.token_budget * shape.vocabulary
     if setup.engine == "stock":
-        return 12 * (logits if setup.device.kind == "cpu" else min(logits, 2 * HEAD_LOGITS))
+        # Unsloth's loss works in pieces on a GPU. DPO and GRPO need the logits themselves.
+        in_pieces = setup.device.kind != "cpu" and setup.task in ("sft", "text")
+        return 12 * (min(logits, 2 * HEAD_LOGITS) if in_pieces else logits)
     # A head that is trained, even in a few rows, needs a working copy and a gradient of its own size.
     trained_head = 8 * shape.head_weights if setup.method == "full" or setup.recipe.special_tokens else 0
     return min(logits, HEAD_LOGITS) * (6 if setup.compile else 16) + trained_head

@@ -5,13 +5,16 @@ import importlib
 import os
 import signal
 import sys
+import time
 import traceback
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError, TuneloftError
-from ..job_folder import JobFolder
+from ..job_folder import EventKind, JobFolder
+from ..prepared import Prepared
 from ..settings import Home
-from .reporting import Stopped
+from .reporting import STOP_SIGNALS, Stopped
 
 # Each has `run(spec, folder)`, which returns a pydantic model. Imported late: torch takes seconds.
 MODULES = {
@@ -29,11 +32,32 @@ MODULES = {
 WITHOUT_TORCH = ("import", "prepare", "push", "try", "fetch")
 
 
+LOST_RANK_SIGNS = ("closed by peer", "reset by peer", "Broken pipe", "ncclRemoteError")
+# How long the other ranks leave to the first, for a failure that they all meet.
+FIRST_RANK_SECONDS = 5
+
+
+class QuietFolder(JobFolder):
+    """For every rank but the first."""
+
+    def emit(self, kind: EventKind, **data: Any) -> None:
+        if kind == "failed":
+            seen = self.events.stat().st_size
+            time.sleep(FIRST_RANK_SECONDS)
+            if not any(event.kind == "failed" for event in self.read_events(max(0, seen - 4096))):
+                super().emit(kind, **{**data, "message": f"On rank {os.environ['RANK']}: {data['message']}"})
+
+
 def main(folder: JobFolder) -> int:
-    signal.signal(signal.SIGTERM, _stop)
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
+        folder = QuietFolder(folder.path)
+    for request in STOP_SIGNALS:
+        signal.signal(request, _stop)
     configure_libraries()
     try:
         spec = folder.read_spec()
+        if spec.kind == "train":
+            _ask_for_sharding(folder)
         if spec.kind in WITHOUT_TORCH:
             # Libraries that would import torch if they could now take it for missing.
             sys.modules["torch"] = None  # type: ignore[assignment]
@@ -44,14 +68,26 @@ def main(folder: JobFolder) -> int:
     except Exception as error:
         if not isinstance(error, InputError):
             traceback.print_exc()
-        folder.emit("failed", message=_describe(error, folder), bad_input=isinstance(error, InputError))
+        # The rank that failed says why. If it could not, the run is resumed as after any sudden death.
+        if not _lost_a_rank(error):
+            folder.emit("failed", message=_describe(error, folder), bad_input=isinstance(error, InputError))
         return 1
     folder.emit("finished", result=result.model_dump(mode="json"))
     return 0
 
 
+def _ask_for_sharding(folder: JobFolder) -> None:
+    """Unsloth decides on its patches when it is imported."""
+    if Prepared.model_validate_json(folder.prepared.read_bytes()).plan.execution.parallelism == "fsdp":
+        os.environ["UNSLOTH_FSDP2"] = "1"
+
+
 def _stop(*_: object) -> None:
     raise Stopped
+
+
+def _lost_a_rank(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in LOST_RANK_SIGNS)
 
 
 def _describe(error: Exception, folder: JobFolder) -> str:

@@ -19,7 +19,7 @@ from ..errors import InputError, TuneloftError
 from .chat_model import ChatModel, Weights
 from .engine import DTYPES
 from .exporting import base_folder
-from .generation import Generator, Sampling
+from .generation import Generator, Sampling, stop_ids_of
 from .manifest import Manifest
 from .streamed_text import StreamedText
 
@@ -71,10 +71,12 @@ class Answering:
         self, question: Question, manifest: Manifest, tokenizer: Any, prompt: list[int], limit: int
     ) -> Iterator[Reply]:
         model, started = self._loaded.model, time.monotonic()
-        own = model.generation_config.eos_token_id
-        stop_ids = {*manifest.stop_token_ids, *(own if isinstance(own, list) else [own])} - {None}
+        stop_ids = stop_ids_of(model, manifest.stop_token_ids)
+        notes: list[str] = []
         sampling = Sampling(question.temperature, question.top_p, question.top_k, question.seed)
-        steps = Generator(model, DTYPES[manifest.precision], stop_ids).stream([prompt], limit, sampling)
+        steps = Generator(model, DTYPES[manifest.precision], stop_ids, notes.append).stream(
+            [prompt], limit, sampling
+        )
         text = StreamedText(
             lambda ids: tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False),
             question.stop,
@@ -85,6 +87,8 @@ class Answering:
         count = 0
         with self._loaded.tuned(question.tuned), closing(steps):
             for step in steps:
+                if notes:
+                    yield Piece(kind="note", text=notes.pop())
                 count += 1
                 if step[0] not in stop_ids and (piece := text.add(step[0])):
                     yield Piece(kind="text", text=piece)

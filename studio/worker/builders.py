@@ -2,92 +2,103 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..data.token_file import TokenFile
 from ..planning.costs import optimizer_bytes
-from ..planning.plan import Plan
-from ..planning.steps import Steps
-from ..recipe import Recipe
+from ..planning.steps import full_lengths, share_out
+from . import ranks
 from .engine import DTYPES, Engine, Limits, Row
 from .stock import StockEngine
-from .trainer import StepTrainer
+from .trainers.stepwise import Stepwise
 from .tuned import check
 from .tuned.engine import TunedEngine, Workload
 
 # Graphs are captured for the sizes of this many steps; later ones are padded to those.
 EXPECTED_STEPS = 1000
+# GRPO's sizes are not known beforehand, so it gets this many, evenly spaced.
+SPACED_SIZES = 12
 
 
-@dataclass(frozen=True)
 class Builders:
-    recipe: Recipe
-    plan: Plan
-    trainer: StepTrainer
-    steps: Steps
-    train: TokenFile
-    held_out: TokenFile
-
-    @property
-    def longest_row(self) -> int:
-        return int(max(self.train.lengths.max(), self.held_out.lengths.max(initial=0)))
-
-    def held_out_batches(self) -> list[range]:
-        size, count = self.steps.batch_size, len(self.held_out)
-        return [range(start, min(count, start + size)) for start in range(0, count, size)]
+    def __init__(self, trainer: Stepwise) -> None:
+        course = trainer.course
+        self._trainer, self._recipe, self._steps = trainer, course.recipe, course.steps
+        self._model: Any = trainer.model
+        self._plan, self._task, self._train = course.prepared.plan, course.prepared.audit.task, course.train
+        self._dtype = DTYPES[self._plan.execution.precision]
+        self._temperature = self._recipe.temperature if self._task == "grpo" else 1.0
+        self._lengths = full_lengths(self._recipe, self._task, course.train.lengths)
+        self.longest_row = int(max(self._lengths.max(), course.held_out.lengths.max(initial=0)))
 
     def tuned(self, limits: Limits) -> tuple[Engine, str]:
-        model, execution = self.trainer.model, self.plan.execution
-        dtype = DTYPES[execution.precision]
-        rows = check.check_rows([Row(*self.train[row]) for row in self.steps.rows(0)], limits.token_budget)
+        model, dtype, execution = self._model, self._dtype, self._plan.execution
+        rows = check.check_rows([Row(*self._train[row]) for row in self._steps.rows(0)], limits.token_budget)
+        has_dropout = execution.method != "full" and self._task in ("sft", "text")
         workload = Workload(
-            expected=self.steps.sample(self.plan.learning.total_steps, EXPECTED_STEPS),
+            expected=self._expected_lengths(limits),
             longest_row=self.longest_row,
-            most_rows=max(self.steps.batch_size, check.ROWS),
-            dropout=self.recipe.lora_dropout if execution.method != "full" else 0.0,
-            seed=self.recipe.seed,
+            most_rows=max(self._steps.most_rows, check.ROWS),
+            dropout=self._recipe.lora_dropout if has_dropout else 0.0,
+            temperature=self._temperature,
+            seed=self._recipe.seed + ranks.own(),
             compile=execution.compile,
         )
         engine, agreement = check.checked_engine(
-            model, dtype, rows, lambda: TunedEngine(model, dtype, limits, workload, self.trainer.loss_scale)
+            model, dtype, rows, lambda: TunedEngine(model, dtype, limits, workload, self._trainer.loss_scale)
         )
         self._rehearse(engine, limits)
         how = "Rows run end to end" + (", replayed from CUDA graphs" if model.device.type == "cuda" else "")
         return engine, (
             f"{how}. Checked on this model: rows stay apart, and the loss is within "
-            f"{agreement.loss_error:.2%} "
-            f"and the gradients within {agreement.gradient_error:.2%} of the plain forward pass."
+            f"{agreement.loss_error:.2%} and the gradients within {agreement.gradient_error:.2%} of the "
+            "plain forward pass."
         )
 
     def stock(self, limits: Limits) -> tuple[Engine, str]:
-        trainer, dtype = self.trainer, DTYPES[self.plan.execution.precision]
+        trainer: Any = self._trainer
         engine = StockEngine(
-            trainer.model, dtype, limits, trainer.processing_class.pad_token_id, trainer.stock_training_step
+            self._model,
+            self._dtype,
+            limits,
+            trainer.processing_class.pad_token_id,
+            self._temperature,
+            trainer.stock_training_step,
+            trainer.loss_scale,
         )
         self._rehearse(engine, limits)
-        reasons = (choice.reason for choice in self.plan.choices if choice.setting == "engine")
+        reasons = (choice.reason for choice in self._plan.choices if choice.setting == "engine")
         return engine, next(reasons, "The recipe asks for Unsloth's stock path.")
 
+    def _expected_lengths(self, limits: Limits) -> list[list[int]]:
+        if self._task == "grpo":
+            return [[max(1, limits.token_budget * n // SPACED_SIZES)] for n in range(1, SPACED_SIZES)]
+        sample = self._steps.sample(self._plan.learning.total_steps, EXPECTED_STEPS)
+        return [[rows[row] for row in share_out(rows, ranks.count())[ranks.own()]] for rows in sample]
+
     def _rehearse(self, engine: Engine, limits: Limits) -> None:
-        # A CPU has no failed allocation to catch: the system kills the process instead.
-        if self.trainer.model.device.type == "cpu":
+        # A CPU has no failed allocation to catch, and a sharded run cannot go on after one.
+        if self._model.device.type == "cpu" or ranks.is_sharded(self._model):
             return
-        count = max(1, min(self.steps.batch_size, limits.token_budget // self.longest_row))
-        longest = [Row(*self.train[int(row)]) for row in np.argsort(self.train.lengths)[-count:]]
-        with torch.random.fork_rng(), self._room_for_the_optimizer():
-            engine.accumulate([Row(row.ids, np.ones_like(row.mask)) for row in longest], step=0)
+        count = max(1, min(self._steps.most_rows, limits.token_budget // self.longest_row))
+        rows = []
+        for place in np.argsort(self._lengths)[-count:]:
+            length = int(self._lengths[place])
+            weights = np.zeros(length - 1, np.float32) if self._task in ("dpo", "grpo") else None
+            rows.append(Row(np.resize(self._train[int(place)][0], length), np.ones(length, bool), weights))
+        with torch.random.fork_rng([self._model.device]), self._room_for_the_optimizer():
+            engine.accumulate(rows, 0, sum(row.trained for row in rows))
 
     @contextmanager
     def _room_for_the_optimizer(self) -> Iterator[None]:
         """Its state is allocated in the first update, too late to ask for less."""
-        model = self.trainer.model
-        weights = [] if self.trainer.optimizer.state else [w for w in model.parameters() if w.requires_grad]
+        optimizer: Any = self._trainer.optimizer
+        weights = [] if optimizer.state else [w for w in self._model.parameters() if w.requires_grad]
         ballast = [
-            torch.empty(optimizer_bytes(self.recipe, weight.numel()), dtype=torch.uint8, device=model.device)
-            for weight in weights
+            torch.empty(optimizer_bytes(self._recipe, w.numel()), dtype=torch.uint8, device=w.device)
+            for w in weights
         ]
         yield
         del ballast

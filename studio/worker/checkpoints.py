@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from ..job_folder import JobFolder
 from ..planning.costs import KEPT_CHECKPOINTS
+from . import ranks
 
 # Needed only to train on from a checkpoint, and most of its size.
 TRAINING_STATE = ("*.pt", "*.pth", "trainer_state.json", "trainable.safetensors")
@@ -25,18 +26,21 @@ class Checkpoints:
         self._folder, self._keep = job.checkpoints, keep
         self.steps, self.path = job.kept_steps, job.checkpoint
         self.unfinished = self._folder / "unfinished"
-        shutil.rmtree(self.unfinished, ignore_errors=True)
+        if ranks.is_first():
+            shutil.rmtree(self.unfinished, ignore_errors=True)
 
     def publish(self, written: Path, step: int) -> None:
         move_into_place(written, self.path(step))
-        for old in self.steps()[: -max(KEPT_CHECKPOINTS, self._keep)]:
+        for old in self.steps()[: -max(KEPT_CHECKPOINTS, self._keep)] if ranks.is_first() else []:
             shutil.rmtree(self.path(old))
 
     def best(self) -> Best | None:
         found = (
             Best.model_validate_json(path.read_bytes()) for path in self._folder.glob("best-*/best.json")
         )
-        return min(found, key=lambda best: best.loss, default=None)
+        return ranks.gather(
+            min(found, key=lambda best: best.loss, default=None) if ranks.is_first() else None
+        )[0]
 
     def best_path(self, best: Best) -> Path:
         return self._folder / f"best-{best.step}"
@@ -46,11 +50,12 @@ class Checkpoints:
         if (before := self.best()) and before.loss <= offered.loss:
             return before
         written = self.unfinished / "best"
-        written.mkdir(parents=True)
+        written.mkdir(parents=True, exist_ok=True)
         save_weights(written)
-        (written / "best.json").write_text(offered.model_dump_json(), encoding="utf-8")
+        if ranks.is_first():
+            (written / "best.json").write_text(offered.model_dump_json(), encoding="utf-8")
         move_into_place(written, self.best_path(offered))
-        if before and before.step != offered.step:
+        if before and before.step != offered.step and ranks.is_first():
             shutil.rmtree(self.best_path(before))
         return offered
 
@@ -64,9 +69,13 @@ class Checkpoints:
 
 
 def move_into_place(written: Path, target: Path) -> None:
-    # Without this, a power cut could leave the new name on files that never reached the disk.
-    for path in written.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    shutil.rmtree(target, ignore_errors=True)
-    written.rename(target)
+    """Every rank calls this, once it has written its part."""
+    ranks.gather(None)
+    if ranks.is_first():
+        # Without this, a power cut could leave the new name on files that never reached the disk.
+        for path in filter(Path.is_file, written.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        shutil.rmtree(target, ignore_errors=True)
+        written.rename(target)
+    ranks.gather(None)

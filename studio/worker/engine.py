@@ -19,6 +19,8 @@ class Row(NamedTuple):
     ids: NDArray[Any]
     # True where the token is to be predicted. The first never is: nothing comes before it.
     mask: NDArray[Any]
+    # DPO and GRPO: how much each trained token's loss counts. Negative to make the token less likely.
+    weights: Any = None
 
     @property
     def trained(self) -> int:
@@ -38,11 +40,17 @@ class Limits:
 
 
 class Engine(Protocol):
-    def accumulate(self, rows: Sequence[Row], step: int) -> torch.Tensor:
-        """Set each `.grad` from the mean loss over these rows' trained tokens, and return that loss."""
+    def accumulate(self, rows: Sequence[Row], step: int, divisor: float) -> torch.Tensor:
+        """Set each `.grad` from these rows' summed loss over `divisor`, and return that loss."""
+
+    def gradients(self) -> list[torch.Tensor]:
+        """What `accumulate` has set, laid out alike on every rank."""
 
     def summed_loss(self, rows: Sequence[Row]) -> float:
         """The loss summed over these rows' trained tokens, without dropout or gradients."""
+
+    def log_probabilities(self, rows: Sequence[Row]) -> list[torch.Tensor]:
+        """Of each row's trained tokens, on the CPU. Like weighted losses, they are at GRPO's temperature."""
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

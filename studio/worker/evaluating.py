@@ -29,7 +29,13 @@ def run(spec: EvaluateSpec, folder: JobFolder) -> Verdict:
     loaded, is_full = ChatModel(), manifest.method == "full"
 
     def measure(who: str) -> Measurements:
-        examiner = Examiner(loaded.model, DTYPES[manifest.precision], held_out, progress)
+        examiner = Examiner(
+            loaded.model,
+            DTYPES[manifest.precision],
+            held_out,
+            progress,
+            lambda text: tell(folder, Note(text=text)),
+        )
         measurements = examiner.score(who)
         examiner.answer(who, measurements, spec.answers)
         return measurements

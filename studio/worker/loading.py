@@ -1,6 +1,8 @@
 """Loads the model through Unsloth and makes the right weights trainable."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,16 @@ from unsloth import FastModel  # isort: skip
 
 import torch
 from peft import set_peft_model_state_dict
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import set_seed
+from unsloth.models import fsdp2_load, fsdp2_native, fsdp2_save
 
 from ..errors import InputError, TuneloftError
 from ..prepared import Prepared
 from ..recipe import Recipe
+from . import ranks
 from .engine import DTYPES
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -25,20 +31,27 @@ TRAINABLE_FILE = "trainable.safetensors"
 def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
     """`token_ids` are rows of the embedding and the head that an adapter must train as well."""
     execution = prepared.plan.execution
-    method = execution.method
-    model, _ = FastModel.from_pretrained(
-        str(prepared.model.path),
-        max_seq_length=min(recipe.max_length, 2**17),
-        dtype=DTYPES[execution.precision],
-        load_in_4bit=method == "qlora",
-        load_in_16bit=method == "lora",
-        full_finetuning=method == "full",
-        trust_remote_code=recipe.trust_remote_code,
-        use_gradient_checkpointing=False,
-        use_exact_model_name=True,
-        fix_tokenizer=False,
-        **({"offload_embedding": False, "device_map": {"": 0}} if prepared.plan.device.kind != "cpu" else {}),
+    method, on_cpu = execution.method, prepared.plan.device.kind == "cpu"
+    sharded = execution.parallelism == "fsdp"
+    # Each rank reads only its own shards, which Unsloth cannot do for 4 bits.
+    in_shards = sharded and method != "qlora" and ranks.count() > 1
+    placement = (
+        {} if on_cpu else {"offload_embedding": False, "device_map": {"": torch.cuda.current_device()}}
     )
+    with fsdp2_load.fsdp2_sharded_loading() if in_shards else nullcontext():
+        model, _ = FastModel.from_pretrained(
+            str(prepared.model.path),
+            max_seq_length=min(recipe.max_length, 2**17),
+            dtype=DTYPES[execution.precision],
+            load_in_4bit=method == "qlora",
+            load_in_16bit=method == "lora",
+            full_finetuning=method == "full",
+            trust_remote_code=recipe.trust_remote_code,
+            use_gradient_checkpointing=False,
+            use_exact_model_name=True,
+            fix_tokenizer=False,
+            **placement,
+        )
     if method == "qlora" and not quantised_modules(model):
         raise TuneloftError(
             "This model could not be loaded in 4 bits here; the log says why. Use method: lora."
@@ -55,6 +68,15 @@ def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
     else:
         model = _add_adapter(model, recipe, token_ids)
     widen_trainable_weights(model)
+    if sharded:
+        fsdp2_native.install_native_fsdp2_hooks()
+        layout = fsdp2_native.FSDP2Config(
+            param_dtype=DTYPES[execution.precision],
+            device="cpu" if on_cpu else None,
+            # As planned: left to itself, Unsloth keeps whole whatever seems to fit.
+            fit_layout=False,
+        )
+        model = fsdp2_native.shard_model(model, layout)
     return model
 
 
@@ -70,25 +92,37 @@ def quantised_modules(model: Any) -> list[str]:
     return [name.removeprefix("base_model.model.").replace(".base_layer", "") for name in names]
 
 
+@contextmanager
+def gathered(model: Any, trainable_only: bool) -> Iterator[bool]:
+    """Every rank enters. True on the one that should write, which then has the weights whole."""
+    with fsdp2_save.fsdp2_gathered(model, trainable_only) if ranks.is_sharded(model) else nullcontext():
+        yield ranks.is_first()
+
+
 def save_weights(model: Any, folder: Path) -> None:
-    if hasattr(model, "peft_config"):
-        # Trained token rows are in the adapter; the rest of the embedding is the base's.
-        model.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)
-    else:
-        save_file(_trainable(model), folder / TRAINABLE_FILE)
+    with gathered(model, trainable_only=True) as writes:
+        if writes and hasattr(model, "peft_config"):
+            # Trained token rows are in the adapter; the rest of the embedding is the base's.
+            model.save_pretrained(folder, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)
+        elif writes:
+            save_file(_trainable(model), folder / TRAINABLE_FILE)
 
 
 def restore_weights(model: Any, folder: Path) -> None:
-    if hasattr(model, "peft_config"):
+    has_adapter = hasattr(model, "peft_config")
+    if has_adapter and not ranks.is_sharded(model):
         if unexpected := set_peft_model_state_dict(model, load_file(folder / ADAPTER_FILE)).unexpected_keys:
             raise InputError(
                 f"The adapter does not fit this model: it has {unexpected[0]}. Use its own base."
             )
-    else:
-        saved = load_file(folder / TRAINABLE_FILE)
+        return
+    with safe_open(folder / (ADAPTER_FILE if has_adapter else TRAINABLE_FILE), "pt") as saved:
         for name, weight in _trainable(model).items():
-            weight.copy_(saved[name])
+            whole = saved.get_tensor(name.replace(".default.", "."))
+            if isinstance(weight, DTensor):
+                whole = distribute_tensor(whole, weight.device_mesh, weight.placements, src_data_rank=None)
+            weight.copy_(whole)
 
 
 def _trainable(model: Any) -> dict[str, torch.Tensor]:

@@ -27,8 +27,8 @@ class Meter:
         """After work that is not a step's: evaluating or saving."""
         self._last = time.perf_counter()
 
-    def step_done(self, step: int) -> dict[str, float]:
-        """The figures for a step, counted from 1."""
+    def step_done(self, step: int, written: int | None = None) -> dict[str, float]:
+        """The figures for a step, counted from 1. `written` is GRPO's tokens, which the plan only guesses."""
         now = time.perf_counter()
         seconds, self._last = now - self._last, now
         tokens = sum(self._steps.row_lengths(step - 1))
@@ -47,9 +47,9 @@ class Meter:
         )
         evaluations_left = ceil((self._total_steps - step) / self._eval_steps)
         return {
-            "tokens": tokens,
+            "tokens": written or tokens,
             "seconds": seconds,
-            "tokens_per_second": tokens / seconds,
+            "tokens_per_second": (written or tokens) / seconds,
             "seconds_left": training_left + evaluations_left * self.evaluation_seconds,
             "memory_bytes": memory_in_use(),
         }

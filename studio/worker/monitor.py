@@ -10,13 +10,13 @@ from typing import Any
 from transformers import TrainerCallback
 
 from ..errors import TuneloftError
-from ..job_folder import JobFolder
 from ..planning.advice import Adviser
-from ..planning.plan import Note, Plan
-from ..recipe import Recipe
+from ..planning.plan import Note
+from . import ranks
 from .meter import Meter
-from .reporting import announce, tell
+from .reporting import STOP_SIGNALS, announce, tell
 from .tracking import Tracking
+from .trainers.stepwise import Stepwise
 
 CHECKPOINT_SECONDS = 300
 # fp16's scaler finds its scale by overflowing, and skips those steps. This many in a row is no search.
@@ -26,25 +26,28 @@ MOST_SKIPPED_STEPS = 30
 class Monitor(TrainerCallback):  # type: ignore[misc]
     def __init__(
         self,
-        folder: JobFolder,
-        recipe: Recipe,
-        plan: Plan,
+        trainer: Stepwise,
         meter: Meter,
         adviser: Adviser,
         tracking: Tracking,
         start_engine: Callable[[], object],
-        held_out_loss: Callable[[], float | None],
         after_evaluation: Callable[[int, float], bool],
         publish_checkpoint: Callable[[Path, int], None],
     ) -> None:
         """`after_evaluation` follows those between the first step and the last. True ends the training."""
-        self._folder, self._recipe, self._plan = folder, recipe, plan
+        self._trainer, self._folder, self._recipe = trainer, trainer.course.folder, trainer.course.recipe
+        self._plan, self._task = trainer.course.prepared.plan, trainer.course.prepared.audit.task
         self._meter, self._adviser, self._tracking = meter, adviser, tracking
-        self._start_engine, self._held_out_loss = start_engine, held_out_loss
+        self._start_engine = start_engine
         self._after_evaluation, self._publish_checkpoint = after_evaluation, publish_checkpoint
-        self.stop_requested = self.ended_early = False
+        self._signalled = self._save_wanted = self.ended_early = False
+        self.held_out_loss: float | None = None
         self._skipped_steps = 0
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._signalled or self._folder.stop_request.exists()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         announce(self._folder, "Checking the engine on this model")
@@ -52,7 +55,8 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         if state.global_step == 0:
             self._evaluate(0)
         # From here on there is work to lose, so a stop waits for the step and saves it.
-        signal.signal(signal.SIGTERM, self._request_stop)
+        for request in STOP_SIGNALS:
+            signal.signal(request, self._request_stop)
         announce(self._folder, "Training")
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
         self._meter.restart()
@@ -64,41 +68,58 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         state.log_history.clear()
         step, total, loss = state.global_step, state.max_steps, logs["loss"]
         grad_norm = self._checked_grad_norm(step, loss, logs["grad_norm"])
-        figures = self._meter.step_done(step)
+        own = self._trainer.figures
+        figures: dict[str, Any] = {**own, **self._meter.step_done(step, own.get("tokens"))}
         learning = {"loss": loss, "learning_rate": logs["learning_rate"], "grad_norm": grad_norm}
+        if self._recipe.is_distributed:
+            share = {"tokens": self._trainer.engine.tokens, "seconds": self._trainer.engine.seconds}
+            figures["ranks"] = ranks.gather({**share, "memory_bytes": figures["memory_bytes"]})
+            figures["memory_bytes"] = max(rank["memory_bytes"] for rank in figures["ranks"])
         self._folder.emit("metric", step=step, total_steps=total, **learning, **figures)
-        self._tracking.log(step, "train", {**learning, **figures})
-        for note in self._adviser.after_step(step, loss, figures["tokens_per_second"]):
+        numbers = {name: x for name, x in {**learning, **figures}.items() if isinstance(x, int | float)}
+        self._tracking.log(step, "train", numbers)
+        self._tracking.log(step, "rewards", figures.get("rewards", {}))
+        for note in (
+            self._adviser.after_sampling(figures["no_spread_share"], figures["cut_off_share"], self._recipe)
+            if self._task == "grpo"
+            else self._adviser.after_step(step, loss, figures["tokens_per_second"])
+        ):
             tell(self._folder, note)
         if step % self._plan.learning.eval_steps == 0 or step == total:
             self._evaluate(step)
 
         every = self._recipe.checkpoint_steps
         due = step % every == 0 if every else time.monotonic() > self._next_checkpoint
-        control.should_save = step < total and not self.ended_early and (due or self.stop_requested)
-        control.should_training_stop |= self.ended_early or (self.stop_requested and control.should_save)
+        # Ranks have their own clocks and signals, and must act as one.
+        due, stop = map(any, zip(*ranks.gather((due, self.stop_requested)), strict=True))
+        self._save_wanted |= due or stop
+        # A checkpoint does not hold GRPO's sample, so it waits until that is used up.
+        may_save = self._task != "grpo" or step % self._recipe.num_iterations == 0
+        control.should_save = step < total and not self.ended_early and self._save_wanted and may_save
+        control.should_training_stop |= self.ended_early or (stop and control.should_save)
         self._saving_since = time.monotonic()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step = state.global_step
         self._publish_checkpoint(Path(args.output_dir) / f"checkpoint-{step}", step)
         self._folder.emit("checkpoint", step=step)
-        now = time.monotonic()
+        now, self._save_wanted = time.monotonic(), False
         # Large checkpoints come less often, so that saving stays under a twentieth of the time.
         self._next_checkpoint = now + max(CHECKPOINT_SECONDS, 20 * (now - self._saving_since))
         self._meter.restart()
 
     def _request_stop(self, *_: object) -> None:
-        self.stop_requested = True
+        self._signalled = True
 
     def _evaluate(self, step: int) -> None:
         began = time.perf_counter()
-        loss = self._held_out_loss()
+        figures = self._trainer.held_out_figures()
+        loss = self.held_out_loss = figures.get("loss")
         if loss is not None:
             if not math.isfinite(loss):
                 raise self._diverged(step, "held-out loss")
-            self._folder.emit("evaluation", step=step, loss=loss)
-            self._tracking.log(step, "held_out", {"loss": loss})
+            self._folder.emit("evaluation", step=step, **figures)
+            self._tracking.log(step, "held_out", figures)
             print(f"Step {step}: held-out loss {loss:.4f}", flush=True)
             for note in self._adviser.after_evaluation(step, loss):
                 tell(self._folder, note)
@@ -124,6 +145,5 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         tell(self._folder, Note(text=advice, level="warning", fix={"learning_rate": lower}))
         return TuneloftError(
             f"The {what} was not a finite number at step {step}, so training stopped. Earlier checkpoints "
-            "are "
-            f"kept. Clone the run with a learning rate of {lower:g}, or use bf16 or fp32 if this is fp16."
+            f"are kept. Clone the run with a learning rate of {lower:g}, or use bf16 or fp32 if this is fp16."
         )

@@ -1,11 +1,14 @@
 """How a worker tells the studio what it is doing, and hears that it should stop."""
 
+import signal
 import time
 
 from ..job_folder import JobFolder, Progress
 from ..planning.plan import Note
 
 PROGRESS_SECONDS = 0.25
+# Slurm warns with the second.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class Stopped(BaseException):

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .loading import quantised_modules  # isort: skip (Unsloth is first)
+from .loading import gathered, quantised_modules  # isort: skip (Unsloth is first)
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from .. import __version__
 from ..data.token_file import TokenFile
 from ..prepared import Prepared
 from ..recipe import Recipe
-from . import probes
+from . import probes, ranks
 from .engine import DTYPES, Row
 from .manifest import Manifest
 
@@ -53,11 +53,18 @@ def describe(written: Path, model: Any, manifest: Manifest, step: int, tokenizer
         probe.model_copy(update={"trained": probes.measure(model, DTYPES[manifest.precision], probe)})
         for probe in manifest.probes
     ]
-    manifest.model_copy(update={"step": step, "probes": measured}).save(written)
-    shutil.copytree(tokenizer, written, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    if ranks.is_first():
+        manifest.model_copy(update={"step": step, "probes": measured}).save(written)
+        shutil.copytree(tokenizer, written, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
 
 def save_whole_model(model: Any, written: Path) -> None:
+    with gathered(model, trainable_only=False) as writes:
+        if writes:
+            _save_narrowed(model, written)
+
+
+def _save_narrowed(model: Any, written: Path) -> None:
     """In bf16, from a copy: the model itself goes on training, or is judged."""
     weights = model.state_dict(keep_vars=True)
     # One copy of tied weights, so that they are saved as tied.

@@ -22,11 +22,17 @@ Builder = Callable[[Limits], tuple[Engine, str]]
 
 class Runner:
     def __init__(
-        self, folder: JobFolder, limits: Limits, floor: Limits, tuned: Builder | None, stock: Builder
+        self,
+        folder: JobFolder,
+        limits: Limits,
+        floor: Limits,
+        tuned: Builder | None,
+        stock: Builder,
+        sharded: bool,
     ) -> None:
         """`floor` is the least memory that can be asked for: the longest row, and every layer recomputed."""
         self._folder, self._limits, self._floor = folder, limits, floor
-        self._tuned, self._stock = tuned, stock
+        self._tuned, self._stock, self._sharded = tuned, stock, sharded
         self._refusal = ""
         self._engine: Engine | None = None
 
@@ -70,6 +76,13 @@ class Runner:
 
     def _ask_for_less(self) -> None:
         limits, floor = self._limits, self._floor
+        if self._sharded:
+            less = {"token_budget": floor.token_budget, "checkpointed_layers": floor.checkpointed_layers}
+            tell(self._folder, Note(text="These settings need the least memory.", level="warning", fix=less))
+            raise TuneloftError(
+                "Out of memory. The other GPUs are in the middle of the same pass, so it cannot be tried "
+                f"again. Clone the run with token_budget: {floor.token_budget}, or with more GPUs."
+            )
         if limits.token_budget > floor.token_budget:
             self._limits = replace(limits, token_budget=max(floor.token_budget, limits.token_budget * 2 // 3))
             change = f"{self._limits.token_budget:,} tokens at a time"

@@ -9,6 +9,7 @@ from typing import Protocol
 from ..job_folder import JobFolder
 from ..planning.plan import Note
 from ..recipe import Recipe
+from . import ranks
 from .reporting import tell
 
 
@@ -82,7 +83,7 @@ class Tracking:
         self._folder = folder
         self._trackers: dict[str, Tracker] = {}
         for name, start in TRACKERS.items():
-            if getattr(recipe, name):
+            if getattr(recipe, name) and ranks.is_first():
                 with self._guarded(name):
                     self._trackers[name] = tracker = start(folder, recipe, resumed_step)
                     tell(folder, Note(text=f"{_title(name)}: {tracker.address}"))

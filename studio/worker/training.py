@@ -1,5 +1,7 @@
 """The train job: load, train from the newest checkpoint, leave a result, and judge it."""
 
+import importlib
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,32 +13,38 @@ from transformers import AutoTokenizer
 
 from ..data.token_file import TokenFile
 from ..errors import TuneloftError
+from ..hardware.device import Device
 from ..job_folder import JobFolder, TrainSpec
 from ..planning.advice import Adviser
 from ..planning.cards import GIB
-from ..planning.costs import RUNTIME_BYTES
+from ..planning.costs import RUNTIME_BYTES, keeps_reference
 from ..planning.plan import Note
-from ..planning.steps import Steps
+from ..planning.steps import full_lengths, steps_for
 from ..prepared import Prepared
 from ..recipe import Method, Recipe
 from ..verdict import Verdict
+from . import ranks
 from .builders import Builders
 from .checkpoints import Best, Checkpoints, move_into_place
-from .engine import DTYPES, Limits, Row
+from .engine import DTYPES, Limits
 from .manifest import Manifest, write_whole
 from .meter import Meter, peak_memory
 from .monitor import Monitor
+from .reference import Reference
 from .reporting import Stopped, announce, tell
 from .results import describe, first_manifest, save_whole_model
 from .runner import Runner
+from .sharing import SharedEngine
 from .tracking import Tracking
-from .trainer import StepTrainer, training_arguments
+from .trainers.stepwise import Course, Stepwise, common_arguments
 
 if TYPE_CHECKING:
     from .judging.in_training import Judge
 
 # Written as soon as the result is safe, before the verdict.
 OUTCOME_FILE = "outcome.json"
+# Modules of `trainers`, each with a `TaskTrainer`.
+TRAINERS = {"sft": "supervised", "text": "supervised", "dpo": "preferences", "grpo": "reinforcement"}
 
 
 class Outcome(BaseModel):
@@ -53,79 +61,100 @@ class Outcome(BaseModel):
 
 
 def run(spec: TrainSpec, folder: JobFolder) -> Outcome:
-    if not (folder.path / OUTCOME_FILE).exists():
-        return Training(spec.recipe, folder).run()
+    prepared = Prepared.model_validate_json(folder.prepared.read_bytes())
+    _claim_device(spec.recipe, prepared.plan.device)
+    if not ranks.gather((folder.path / OUTCOME_FILE).exists())[0]:
+        training = Training(spec.recipe, prepared, folder)
+        with closing(training.trainer):
+            return training.run()
     # The last launch died in the verdict, perhaps for lack of memory, and would only do so again.
-    Checkpoints(folder, spec.recipe.keep_checkpoints).tidy()
+    if ranks.is_first():
+        Checkpoints(folder, spec.recipe.keep_checkpoints).tidy()
     outcome = Outcome.model_validate_json((folder.path / OUTCOME_FILE).read_bytes())
     outcome.verdict = Manifest.load(folder.result).verdict
-    if outcome.held_out_loss is not None and not outcome.verdict:
+    if prepared.audit.held_out_rows and not outcome.verdict:
         text = "The verdict was interrupted, but the result is saved. Score it with `tuneloft eval`."
         tell(folder, Note(text=text, level="warning"))
     return outcome
 
 
+def _claim_device(recipe: Recipe, device: Device) -> None:
+    on_gpu = device.kind != "cpu"
+    if on_gpu and not torch.cuda.is_available():
+        raise TuneloftError(f"torch cannot use {device.name}. Run `tuneloft doctor` for the fix.")
+    if recipe.is_distributed:
+        ranks.join(on_gpu)
+    if on_gpu and (limit := recipe.memory_limit_gb):
+        share = (limit * GIB - RUNTIME_BYTES) / torch.cuda.get_device_properties().total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)))
+
+
 class Training:
-    def __init__(self, recipe: Recipe, folder: JobFolder) -> None:
-        self.recipe, self.folder = recipe, folder
-        self.prepared = Prepared.model_validate_json(folder.prepared.read_bytes())
-        self.plan = plan = self.prepared.plan
+    def __init__(self, recipe: Recipe, prepared: Prepared, folder: JobFolder) -> None:
+        self.recipe, self.prepared, self.folder = recipe, prepared, folder
+        self.plan, self.task = plan, task = prepared.plan, prepared.audit.task
         self.dtype = DTYPES[plan.execution.precision]
         self.train, self.held_out = TokenFile(folder.data / "train"), TokenFile(folder.data / "held_out")
-        self.steps = Steps(self.train.lengths, plan.learning.batch_size, recipe.seed)
+        lengths = full_lengths(recipe, task, self.train.lengths)
+        self.steps = steps_for(recipe, task, lengths, plan.learning.batch_size)
         self.checkpoints = Checkpoints(folder, recipe.keep_checkpoints)
-        self.resumed_step = max(self.checkpoints.steps(), default=0)
+        self.resumed_step = ranks.gather(max(self.checkpoints.steps(), default=0))[0]
         folder.emit("rewind", step=self.resumed_step)
-        self.last_loss: torch.Tensor | None = None
-        self.last_held_out_loss: float | None = None
 
         announce(folder, f"Loading {self.prepared.model.name}")
-        self._claim_device()
         self.tokenizer = AutoTokenizer.from_pretrained(
             folder.data / "tokenizer", trust_remote_code=recipe.trust_remote_code
         )
-        self.model, self.manifest = self._load()
+        self.model, self.manifest, self.reference = self._load()
         self.monitor: Monitor | None = None
         self.judge = self._find_a_judge()
 
-        arguments = training_arguments(recipe, plan, self.checkpoints.unfinished)
-        self.trainer = StepTrainer(self.model, self.tokenizer, arguments, self._take_step)
-        self.builders = Builders(recipe, plan, self.trainer, self.steps, self.train, self.held_out)
+        course = Course(folder, recipe, prepared, self.steps, self.train, self.held_out)
+        kind = importlib.import_module(f".trainers.{TRAINERS[task]}", __package__).TaskTrainer
+        arguments = common_arguments(course, self.checkpoints.unfinished)
+        self.trainer: Stepwise = kind(course, self.reference, self.model, self.tokenizer, arguments)
+        builders, sharded = Builders(self.trainer), ranks.is_sharded(self.model)
         self.runner = Runner(
             folder,
             limits=Limits(plan.execution.token_budget, plan.execution.checkpointed_layers),
-            floor=Limits(self.builders.longest_row, self.model.config.get_text_config().num_hidden_layers),
-            tuned=self.builders.tuned if plan.execution.engine == "tuned" else None,
-            stock=self.builders.stock,
+            floor=Limits(builders.longest_row, self.model.config.get_text_config().num_hidden_layers),
+            tuned=builders.tuned if plan.execution.engine == "tuned" else None,
+            stock=builders.stock,
+            sharded=sharded,
         )
+        self.trainer.engine = SharedEngine(self.runner, sharded)
 
     def run(self) -> Outcome:
         learning, execution = self.plan.learning, self.plan.execution
-        if self.judge and execution.method == "full" and not self.resumed_step:
+        if self.judge and execution.method == "full" and not (self.resumed_step or self.reference):
             self.judge.keep_the_base(execution.step_seconds)
             self.runner.release()
         with Tracking(self.folder, self.recipe, self.resumed_step) as tracking:
             meter = Meter(self.steps, learning.total_steps, learning.eval_steps)
-            step = self._train(meter, tracking)
+            step, last_held_out_loss = self._train(meter, tracking)
 
             announce(self.folder, "Saving the result")
             self.runner.release()
-            self.trainer.optimizer.state.clear()
+            self.trainer.close()
+            optimizer: Any = self.trainer.optimizer
+            optimizer.state.clear()
             self.model.zero_grad()
-            result_step = self._go_back_to_the_best() or step
+            best = self._go_back_to_the_best(last_held_out_loss)
+            result_step, last_loss = best.step if best else step, self.trainer.last_loss
             self._save_result(result_step)
             outcome = Outcome(
                 method=execution.method,
                 step=step,
                 result_step=result_step,
-                loss=None if self.last_loss is None else self.last_loss.item(),
-                held_out_loss=self.last_held_out_loss,
+                loss=None if last_loss is None else last_loss.item(),
+                held_out_loss=best.loss if best else last_held_out_loss,
                 step_seconds=meter.whole_run_seconds,
                 predicted_step_seconds=execution.step_seconds,
-                peak_bytes=peak_memory(),
+                peak_bytes=max(ranks.gather(peak_memory())),
             )
-            write_whole(self.folder.path / OUTCOME_FILE, outcome)
-            self.checkpoints.tidy()
+            if ranks.is_first():
+                write_whole(self.folder.path / OUTCOME_FILE, outcome)
+                self.checkpoints.tidy()
 
             seconds = (meter.whole_run_seconds or execution.step_seconds) * step / learning.total_steps
             if self.judge and (verdict := self.judge.verdict(seconds)):
@@ -135,19 +164,19 @@ class Training:
                 )
                 tracking.log(step, "base", verdict.base.model_dump())
                 tracking.log(step, "tuned", verdict.tuned.model_dump())
+        # torchrun gives the others only minutes once a node has left.
+        ranks.gather(None)
         return outcome
 
-    def _train(self, meter: Meter, tracking: Tracking) -> int:
+    def _train(self, meter: Meter, tracking: Tracking) -> tuple[int, float | None]:
+        """The last step, and its held-out loss."""
         total, seconds = self.plan.learning.total_steps, self.plan.execution.step_seconds
         self.monitor = Monitor(
-            self.folder,
-            self.recipe,
-            self.plan,
+            self.trainer,
             meter,
             Adviser(self.plan, self.steps.tokens_before(total) / seconds),
             tracking,
             start_engine=lambda: self.runner.run(lambda _: None),
-            held_out_loss=self._held_out_loss,
             after_evaluation=self._after_evaluation,
             publish_checkpoint=self._publish_checkpoint,
         )
@@ -157,7 +186,7 @@ class Training:
         step: int = self.trainer.state.global_step
         if step < total and not self.monitor.ended_early:
             raise Stopped
-        return step
+        return step, self.monitor.held_out_loss
 
     def _find_a_judge(self) -> "Judge | None":
         if not len(self.held_out):
@@ -165,25 +194,19 @@ class Training:
                 text = "No rows are held out, so no step can be called the best: the result is the last one."
                 tell(self.folder, Note(text=text, level="warning"))
             return None
+        if not (ranks.is_first() or ranks.is_sharded(self.model)):
+            return None
         from .judging.in_training import Judge  # Only now: a run without a verdict pays nothing for it.
 
         def stop_requested() -> bool:
             return self.monitor is not None and self.monitor.stop_requested
 
-        return Judge(self.folder, self.recipe, self.model, self.tokenizer, self.dtype, stop_requested)
+        as_base = self.reference.in_place if self.reference else getattr(self.model, "disable_adapter", None)
+        return Judge(
+            self.folder, self.recipe, self.model, self.tokenizer, self.dtype, as_base, stop_requested
+        )
 
-    def _claim_device(self) -> None:
-        if self.plan.device.kind == "cpu":
-            return
-        if not torch.cuda.is_available():
-            raise TuneloftError(
-                f"torch cannot use {self.plan.device.name}. Run `tuneloft doctor` for the fix."
-            )
-        if limit := self.recipe.memory_limit_gb:
-            share = (limit * GIB - RUNTIME_BYTES) / torch.cuda.get_device_properties(0).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, max(0.0, share)))
-
-    def _load(self) -> tuple[Any, Manifest]:
+    def _load(self) -> tuple[Any, Manifest, Reference | None]:
         earlier = Manifest.load(self.folder.start) if self.recipe.start_from else None
         # An earlier full run is this one's base model; an earlier adapter is its first weights.
         inherited = earlier if earlier and earlier.method != "full" else None
@@ -196,29 +219,20 @@ class Training:
                 "and resume, or clone the run with QLoRA."
             ) from None
 
-        if self.resumed_step:
-            restore_weights(model, self.checkpoints.path(self.resumed_step))
-            return model, Manifest.load(self.checkpoints.path(self.resumed_step))
-        manifest = first_manifest(self.recipe, self.prepared, model, self.tokenizer, self.train, token_ids)
+        resumed = self.checkpoints.path(self.resumed_step) if self.resumed_step else None
+        manifest = (
+            Manifest.load(resumed)
+            if resumed
+            else first_manifest(self.recipe, self.prepared, model, self.tokenizer, self.train, token_ids)
+        )
         if inherited:
             restore_weights(model, self.folder.start)
-        return model, manifest
-
-    def _take_step(self, step: int) -> torch.Tensor:
-        rows = [Row(*self.train[row]) for row in self.steps.rows(step)]
-        self.last_loss = self.runner.run(lambda engine: engine.accumulate(rows, step))
-        return self.last_loss
-
-    def _held_out_loss(self) -> float | None:
-        if len(self.held_out):
-            batches = self.builders.held_out_batches()
-            total = self.runner.run(
-                lambda engine: sum(
-                    engine.summed_loss([Row(*self.held_out[row]) for row in rows]) for rows in batches
-                )
-            )
-            self.last_held_out_loss = total / int(self.held_out.trained.sum())
-        return self.last_held_out_loss
+        reference = (
+            Reference(model) if keeps_reference(self.recipe, self.task, self.plan.execution.method) else None
+        )
+        if resumed:
+            restore_weights(model, resumed)
+        return model, manifest, reference
 
     def _after_evaluation(self, step: int, loss: float) -> bool:
         patience = self.recipe.early_stopping
@@ -234,15 +248,14 @@ class Training:
             self.judge.show_samples(step)
         return False
 
-    def _go_back_to_the_best(self) -> int | None:
-        best, last = self.checkpoints.best(), self.last_held_out_loss
+    def _go_back_to_the_best(self, last: float | None) -> Best | None:
+        best = self.checkpoints.best()
         if best is None or last is None or last < best.loss:
             return None
         restore_weights(self.model, self.checkpoints.best_path(best))
-        self.last_held_out_loss = best.loss
         text = f"The result is step {best.step:,}, whose held-out loss is {best.loss:.4g} (last: {last:.4g})."
         tell(self.folder, Note(text=text))
-        return best.step
+        return best
 
     def _make_exportable(self, written: Path, step: int) -> None:
         describe(written, self.model, self.manifest, step, self.folder.data / "tokenizer")
@@ -255,7 +268,7 @@ class Training:
 
     def _save_result(self, step: int) -> None:
         written = self.checkpoints.unfinished / "result"
-        written.mkdir(parents=True)
+        written.mkdir(parents=True, exist_ok=True)
         if self.plan.execution.method != "full":
             save_weights(self.model, written)
         self._make_exportable(written, step)

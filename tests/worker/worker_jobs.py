@@ -5,6 +5,9 @@ import multiprocessing
 import os
 import shutil
 import signal
+import socket
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -19,7 +22,7 @@ from tuneloft.recipe import Recipe
 ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
 # Forking from a process that has imported Unsloth saves 20 s a job. CUDA does not survive a fork.
 PROCESSES = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
-PROCESSES.set_forkserver_preload(["tuneloft.worker.training", "tuneloft.worker.preparing"])
+PROCESSES.set_forkserver_preload(["tuneloft.worker.training", "tuneloft.worker.preparing", "tuneloft.worker.trainers.supervised"])
 # How closely two computations of one loss agree, in 32 bits or in 16.
 CLOSE = 2e-2 if ON_GPU else 1e-4
 
@@ -37,19 +40,19 @@ def in_process(function, *arguments, shared=None):
         return pool.submit(function, *arguments).result()
 
 
+COUNTING = [
+    {"prompt": f"Count from {n} to {n + n % 7}.", "completion": f"<n> {list(range(n, n + n % 7 + 1))}"}
+    for n in range(48)
+]
+PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "No, thanks."} for row in COUNTING]
+
+
 class Job:
     """A run's folder, on 48 conversations of varied length."""
 
-    def __init__(self, folder, model, family=None, start=None, **settings):
+    def __init__(self, folder, model, family=None, start=None, rows=COUNTING, **settings):
         self.folder = JobFolder(folder / "job")
         self.folder.path.mkdir(parents=True)
-        rows = [
-            {
-                "prompt": f"Count from {n} to {n + n % 7}.",
-                "completion": f"<n> {list(range(n, n + n % 7 + 1))}",
-            }
-            for n in range(48)
-        ]
         (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         import_file(folder / "rows.jsonl", folder / "table")
         defaults = {"max_steps": 4, "batch_size": 4, "learning_rate": 0.01, "holdout": 0.1, "eval_steps": 100}
@@ -65,8 +68,36 @@ class Job:
 
     def train(self, sabotage=None):
         specs, self._first = [*self._first, TrainSpec(recipe=self.recipe)], []
-        in_process(_run, self.folder, specs, sabotage, shared=None if sabotage else "unsloth")
+        if not self.recipe.is_distributed:
+            in_process(_run, self.folder, specs, sabotage, shared=None if sabotage else "unsloth")
+            return self
+        self._hand_over(specs)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        count = self.recipe.processes
+        ranks = [
+            PROCESSES.Process(target=_run_rank, args=(self.folder, rank, count, port, sabotage))
+            for rank in range(count)
+        ]
+        for act in ("start", "join"):
+            for rank in ranks:
+                getattr(rank, act)()
         return self
+
+    def train_under_torchrun(self):
+        """Slower than `train`, whose ranks are forked after Unsloth has chosen its patches."""
+        specs, self._first = [*self._first, TrainSpec(recipe=self.recipe)], []
+        self._hand_over(specs)
+        launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        worker = [f"--nproc-per-node={self.recipe.processes}", "-m", "tuneloft.worker", self.folder.path]
+        home = {"TUNELOFT_HOME": str(self.folder.path.parent / "home")}
+        subprocess.run([sys.executable, *launch, *worker], env=os.environ | home, check=False)
+        return self
+
+    def _hand_over(self, specs):
+        in_process(_run, self.folder, specs[:-1], None, shared="unsloth")
+        self.folder.write_spec(specs[-1])
+        self.folder.stop_request.unlink(missing_ok=True)
 
     def events(self, kind):
         return [event.data for event in self.folder.read_events() if event.kind == kind]
@@ -118,6 +149,19 @@ def _run(folder, specs, sabotage):
             return
 
 
+def _run_rank(folder, rank, count, port, sabotage):
+    """With the variables that torchrun sets."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_RUN_ID="test")
+    os.environ["TUNELOFT_HOME"] = str(folder.path.parent / "home")
+    from tuneloft.worker import __main__ as worker
+
+    worker.configure_libraries()
+    if sabotage:
+        sabotage()
+    os._exit(worker.main(folder))
+
+
 def _export(source, base, format, out, damage):
     from tuneloft.worker import exporting, verifying
 
@@ -135,8 +179,8 @@ def _in_step(number, action):
     pending = [action]
     for engine in (TunedEngine, StockEngine):
 
-        def accumulate(self, rows, step, original=engine.accumulate):
-            loss = original(self, rows, step)
+        def accumulate(self, rows, step, divisor, original=engine.accumulate):
+            loss = original(self, rows, step, divisor)
             return pending.pop()(loss) if step + 1 == number and pending else loss
 
         engine.accumulate = accumulate
@@ -157,9 +201,22 @@ def _diverge(loss):
     return loss * float("nan")
 
 
+def _die(loss):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _on_rank_1(sabotage):
+    if os.environ["RANK"] == "1":
+        sabotage()
+
+
 stop_at_step_2 = partial(_in_step, 2, _stop)
 run_out_of_memory_at_step_2 = partial(_in_step, 2, _run_out_of_memory)
 diverge_at_step_3 = partial(_in_step, 3, _diverge)
+stop_at_step_1 = partial(_in_step, 1, _stop)
+stop_rank_1_at_step_2 = partial(_on_rank_1, stop_at_step_2)
+kill_rank_1_at_step_3 = partial(_on_rank_1, partial(_in_step, 3, _die))
+exhaust_rank_1_at_step_2 = partial(_on_rank_1, run_out_of_memory_at_step_2)
 
 
 def run_out_of_memory_in_evaluation():

@@ -12,11 +12,17 @@ PHRASES = {
     "exact_match": "exact matches",
     "final_number": "right final numbers",
     "chrf": "likeness to the reference answers (chrF)",
+    "preference_accuracy": "preference accuracy",
+    "reward": "the reward",
 }
 
 
 def conclude(comparisons: Comparisons, measure: MeasureName) -> tuple[Conclusion, str]:
     """Answers are what the model is for, so they decide when they differ clearly. Otherwise the loss does."""
+    if aim := comparisons.get("preference_accuracy") or comparisons.get("reward"):
+        return _by_the_aim(aim, comparisons.get("final_number") or comparisons.get("exact_match"))
+    if "loss" not in comparisons:
+        return "too_few_rows", f"{HEADLINES['too_few_rows']}: no rows were answered, so none was rewarded."
     loss, answers = comparisons["loss"], comparisons[measure]
     conclusion: Conclusion
     if loss.interval is None:
@@ -37,6 +43,17 @@ def conclude(comparisons: Comparisons, measure: MeasureName) -> tuple[Conclusion
     else:
         conclusion = loss.change
         reason = f"{_moved(loss)}; {_moved(answers)}, which alone could be chance"
+    return conclusion, f"{HEADLINES[conclusion]}: {reason}."
+
+
+def _by_the_aim(aim: Comparison, accuracy: Comparison | None) -> tuple[Conclusion, str]:
+    """DPO and GRPO are judged by what they were trained for."""
+    conclusion: Conclusion = "no_clear_difference" if aim.change == "same" else aim.change
+    reason = _moved(aim)
+    if aim.interval is None:
+        conclusion, reason = "too_few_rows", f"{reason}, and a verdict needs {FEWEST_ROWS} rows"
+    elif accuracy and aim.name == "reward" and (accuracy.base or accuracy.tuned):
+        reason += f"; {_moved(accuracy)}" + (", which could be chance" if accuracy.change == "same" else "")
     return conclusion, f"{HEADLINES[conclusion]}: {reason}."
 
 

@@ -18,8 +18,10 @@ from ...data.tokenizer import added_bos
 from ...errors import TuneloftError
 from ...job_folder import Progress
 from ...planning.steps import split_padded
+from .. import ranks
 from ..engine import IGNORED, Row
-from ..generation import Generator, inference
+from ..generation import Generator, inference, stop_ids_of
+from ..rewarding import text_of
 from .general_text import PASSAGES
 from .held_out import HeldOut, Question
 
@@ -33,10 +35,12 @@ FIRST_BATCH_SECONDS = 120
 class Reply(BaseModel):
     text: str
     stopped: bool
+    # With the stop token, for rewards that read them.
+    ids: list[int] = []
 
 
 class Measurements(BaseModel):
-    # Mean loss of each of `HeldOut.places`, and of each general passage.
+    # Mean loss of each of `HeldOut.scored_rows`, and of each general passage.
     losses: list[float]
     general_losses: list[float]
     # To the first of `HeldOut.questions`.
@@ -44,35 +48,43 @@ class Measurements(BaseModel):
     seconds: float
 
 
+def clock(model: Any) -> float:
+    return ranks.agreed(model, time.monotonic())
+
+
 class Examiner:
-    def __init__(self, model: Any, dtype: torch.dtype, held_out: HeldOut, progress: Progress) -> None:
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        held_out: HeldOut,
+        progress: Progress,
+        tell: Callable[[str], None] = print,
+    ) -> None:
         """`progress` is called after every pass through the model, and may raise to end the work."""
         self._model, self._dtype, self._held_out, self._progress = model, dtype, held_out, progress
         config = model.config.get_text_config()
         self._context: float = getattr(config, "max_position_embeddings", None) or inf
         logits, self._most_rows, self._most_tokens = CPU_LIMITS if model.device.type == "cpu" else GPU_LIMITS
         self._scored_tokens: int = max(256, logits // config.vocab_size)
-        # The base model ends its answers in its own way, which may not be the trained one.
-        own = getattr(model.generation_config, "eos_token_id", None)
-        own_stops = own if isinstance(own, list) else [] if own is None else [own]
-        self._generator = Generator(model, dtype, [*held_out.audit.stop_token_ids, *own_stops])
+        self._generator = Generator(model, dtype, stop_ids_of(model, held_out.audit.stop_token_ids), tell)
 
     def score(self, who: str) -> Measurements:
-        began, held_out = time.monotonic(), self._held_out
+        began, held_out = clock(self._model), self._held_out
         stage = f"Verdict: measuring the {who} model's loss"
         return Measurements(
-            losses=self._losses(stage, held_out.places, held_out.tokens.lengths, held_out.tokens),
+            losses=self._losses(stage, held_out.scored_rows, held_out.tokens.lengths, held_out.tokens),
             general_losses=self._general_losses(f"{stage} on general text"),
-            seconds=time.monotonic() - began,
+            seconds=clock(self._model) - began,
         )
 
     def answer(self, who: str, into: Measurements, count: int | None, seconds: float = inf) -> None:
         """Adds each batch as it is done, so that an interruption keeps the earlier ones."""
-        questions, began = self._held_out.questions[:count], time.monotonic()
+        questions, began = self._held_out.questions[:count], clock(self._model)
         stage, batches = f"Verdict: the {who} model is answering", 0
         try:
             while (done := len(into.replies)) < len(questions):
-                spent = time.monotonic() - began
+                spent = clock(self._model) - began
                 if batches and spent + spent / batches > seconds:
                     return
                 into.replies += self.replies(
@@ -85,7 +97,7 @@ class Examiner:
         except TimeoutError:
             return
         finally:
-            into.seconds += time.monotonic() - began
+            into.seconds += clock(self._model) - began
 
     def replies(
         self, questions: Sequence[Question], limit: int, deadline: float, tick: Callable[[], None]
@@ -115,18 +127,18 @@ class Examiner:
         prompts = [question.prompt for question in questions]
         room = int(min(limit, self._context - max(map(len, prompts))))
         written: list[list[int]] = [[] for _ in prompts]
-        stopped = set()
         with closing(self._generator.stream(prompts, room)) as steps:
             for tokens in steps:
                 for place, token in tokens.items():
-                    if token in self._generator.stop_ids:
-                        stopped.add(place)
-                    else:
-                        written[place].append(token)
+                    written[place].append(token)
                 tick()
-                if time.monotonic() > deadline:
+                if clock(self._model) > deadline:
                     raise TimeoutError("answering took too long")
-        return [Reply(text=self._held_out.text(ids), stopped=n in stopped) for n, ids in enumerate(written)]
+        tokenizer, stops = self._held_out.tokenizer, self._generator.stop_ids
+        return [
+            Reply(text=text_of(tokenizer, ids, stops), stopped=not stops.isdisjoint(ids), ids=ids)
+            for ids in written
+        ]
 
     def _general_losses(self, stage: str) -> list[float]:
         tokenizer = self._held_out.tokenizer

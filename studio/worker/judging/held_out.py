@@ -11,9 +11,11 @@ import numpy as np
 from ...data.audit import load_audit
 from ...data.chat_template import ChatTemplate
 from ...data.examples import Example
+from ...data.records import Records
 from ...data.token_file import TokenFile
 from ...data.tokens import ChatEncoder, Encoded
 from ...recipe import Recipe
+from ..rewarding import Request, text_of
 
 
 @dataclass(frozen=True)
@@ -27,22 +29,29 @@ class Question:
     prompt: list[int]
     reference: str
     reference_tokens: int
+    # GRPO: what its rewards read.
+    request: Request | None = None
 
 
 class HeldOut:
     def __init__(self, data: Path, tokenizer: Any, recipe: Recipe, most_rows: int | None = None) -> None:
-        self._data, self._recipe = data, recipe
+        self._data, self.recipe = data, recipe
         self.tokenizer, self.audit = tokenizer, load_audit(data)
         self.tokens = TokenFile(data / "held_out")
         # Shuffled, so that however few are reached, they are a fair sample of a sorted file.
-        shuffled = np.random.default_rng(recipe.seed).permutation(len(self.tokens))
+        shuffled = np.random.default_rng(recipe.seed).permutation(self.audit.held_out_rows)
         self.places: list[int] = shuffled[:most_rows].tolist()
+        # In the token file. A pair has its chosen and its rejected answer there, and a GRPO prompt has no loss.
+        self._sides = sides = {"dpo": 2, "grpo": 0}.get(self.audit.task, 1)
+        self.scored_rows = [place * sides + side for place in self.places for side in range(sides)]
 
     @cached_property
     def questions(self) -> list[Question]:
         if self.audit.task == "text":
             return []
-        recipe, audit = self._recipe, self.audit
+        if self.audit.task == "grpo":
+            return self._requests()
+        recipe, audit = self.recipe, self.audit
         thinking = recipe.thinking if audit.thinking is None else audit.thinking
         template = ChatTemplate(self.tokenizer, thinking, recipe.special_tokens)
         # The token file's mask does not say where an answer starts if prompts are trained too.
@@ -57,22 +66,33 @@ class HeldOut:
                 messages, reply = sequence.example["messages"][:-1], sequence.ids[start:-1]
                 prompt = sequence.ids[:start]
                 questions.append(
-                    Question(position, example.row, messages, prompt, self.text(reply), len(reply))
+                    Question(
+                        position, example.row, messages, prompt, text_of(self.tokenizer, reply), len(reply)
+                    )
                 )
         return questions
 
     @cached_property
     def answer_limit(self) -> int:
         """In tokens: room for a wordier answer than the references, but not for one that never ends."""
+        if self.audit.task == "grpo":
+            return self.recipe.max_completion_length
         usual = np.quantile([question.reference_tokens for question in self.questions], 0.95)
         return min(2 * int(usual) + 32, self.audit.max_length)
 
-    def text(self, ids: list[int]) -> str:
-        """Special tokens stay: they may be what the run teaches."""
-        return str(self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)).strip()
+    def _requests(self) -> list[Question]:
+        records = Records(self._data / "held_out" / "requests")
+        requests = [Request.read(records, place) for place in self.places]
+        return [
+            Question(
+                n, asked.row, asked.messages, self.tokens[place][0].tolist(), asked.answer or "", 0, asked
+            )
+            for n, (place, asked) in enumerate(zip(self.places, requests, strict=True))
+        ]
 
     def _examples(self) -> list[Example]:
-        wanted = set(self.places)
+        rows = self.scored_rows[:: self._sides]
+        wanted = set(rows)
         with (self._data / "held_out.jsonl").open("rb") as lines:
             found = {place: json.loads(line) for place, line in enumerate(lines) if place in wanted}
-        return [Example(found[place].pop("row"), found[place]) for place in self.places]
+        return [Example(found[place].pop("row"), found[place]) for place in rows]

@@ -1,8 +1,8 @@
 """The verdict and the sample answers of a train job, on the model that it has loaded. Neither can fail it."""
 
-import time
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from math import inf
 from typing import Any
 
@@ -14,9 +14,10 @@ from ...planning.plan import Note
 from ...recipe import Recipe
 from ...units import duration
 from ...verdict import ANSWERS, Verdict
+from .. import ranks
 from ..manifest import write_whole
 from ..reporting import Stopped, progress_reporter, tell
-from .examiner import Examiner, Measurements
+from .examiner import Examiner, Measurements, clock
 from .held_out import HeldOut
 from .report import write_report
 
@@ -35,8 +36,11 @@ class Judge:
         model: Any,
         tokenizer: Any,
         dtype: torch.dtype,
+        as_base: Callable[[], AbstractContextManager[object]] | None,
         stop_requested: Callable[[], bool],
     ) -> None:
+        """Within `as_base`, if there is one, the model is what it was before training."""
+        self._as_base = as_base
         self._folder, self._recipe, self._model, self._dtype = folder, recipe, model, dtype
         self._stop_requested, self._report = stop_requested, progress_reporter(folder)
         self._held_out = HeldOut(folder.data, tokenizer, recipe, max(MOST_ROWS, recipe.verdict_answers or 0))
@@ -46,19 +50,20 @@ class Judge:
 
     def keep_the_base(self, predicted_seconds: float) -> None:
         """Full tuning overwrites the base model, so it is measured first and kept on disk for a resume."""
-        if self._base_file.exists():
+        if ranks.agreed(self._model, self._base_file.exists()):
             return
         try:
             examiner = self._examiner()
             base = examiner.score("base")
             self._answer(examiner, "base", base, self._recipe.verdict_answers, self._share(predicted_seconds))
-            self._base_file.parent.mkdir(exist_ok=True)
-            write_whole(self._base_file, base)
+            if ranks.is_first():
+                self._base_file.parent.mkdir(exist_ok=True)
+                write_whole(self._base_file, base)
         except Exception as error:
             self._warn(f"The base model could not be measured ({_cause(error)}). Training goes on.")
 
     def show_samples(self, step: int) -> None:
-        began = time.monotonic()
+        began = clock(self._model)
         if began < self._next_samples:
             return
         try:
@@ -75,7 +80,7 @@ class Judge:
                     for question, reply in zip(questions, replies, strict=False)
                 ]
                 self._folder.emit("samples", step=step, samples=samples)
-            self._next_samples = began + (time.monotonic() - began) / SAMPLE_SHARE
+            self._next_samples = began + (clock(self._model) - began) / SAMPLE_SHARE
         except Stopped:  # The monitor has heard it too, and saves a checkpoint.
             return
         except Exception as error:
@@ -90,15 +95,16 @@ class Judge:
         except Exception as error:
             self._warn(f"There is no verdict ({_cause(error)}). The result is saved. {SCORE_IT_LATER}")
         else:
-            print(verdict.sentence, verdict.coverage, *verdict.warnings, sep="\n", flush=True)
+            if verdict:
+                print(verdict.sentence, verdict.coverage, *verdict.warnings, sep="\n", flush=True)
             return verdict
         return None
 
-    def _judge(self, training_seconds: float) -> Verdict:
+    def _judge(self, training_seconds: float) -> Verdict | None:
         examiner, wanted = self._examiner(), self._recipe.verdict_answers
-        seconds, has_adapter = self._share(training_seconds), hasattr(self._model, "peft_config")
-        if has_adapter:
-            with self._model.disable_adapter():
+        seconds = self._share(training_seconds)
+        if self._as_base:
+            with self._as_base():
                 base = examiner.score("base")
         elif self._base_file.exists():
             base = Measurements.model_validate_json(self._base_file.read_bytes())
@@ -106,13 +112,15 @@ class Judge:
             raise TuneloftError("the base model was not measured before training")
         tuned = examiner.score("tuned")
         try:
-            if has_adapter:
-                with self._model.disable_adapter():
+            if self._as_base:
+                with self._as_base():
                     self._answer(examiner, "base", base, wanted, seconds)
             # An answer of the base's is wasted without its pair, so there is more patience here.
             self._answer(examiner, "tuned", tuned, len(base.replies), 2 * max(seconds, base.seconds))
         except Stopped:
             self._trouble = "the rest was skipped on request"
+        if not ranks.is_first():
+            return None
         in_time = (
             f"no more fitted in about {duration(2 * seconds)}. Set verdict_answers for more"
             if wanted is None
@@ -135,17 +143,23 @@ class Judge:
         """Of the time for answers, for one model."""
         if self._recipe.verdict_answers is not None:
             return inf
-        return max(LEAST_ANSWER_SECONDS, ANSWER_SHARE * training_seconds) / 2
+        return ranks.agreed(self._model, max(LEAST_ANSWER_SECONDS, ANSWER_SHARE * training_seconds) / 2)
 
     def _examiner(self) -> Examiner:
-        return Examiner(self._model, self._dtype, self._held_out, self._progress)
+        return Examiner(
+            self._model,
+            self._dtype,
+            self._held_out,
+            self._progress,
+            lambda text: tell(self._folder, Note(text=text)),
+        )
 
     def _progress(self, stage: str, done: int, total: int) -> None:
         self._heed_stop()
         self._report(stage, done, total)
 
     def _heed_stop(self) -> None:
-        if self._stop_requested():
+        if ranks.agreed(self._model, self._stop_requested()):
             raise Stopped
 
     def _warn(self, text: str) -> None:

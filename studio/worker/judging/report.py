@@ -1,17 +1,25 @@
 """Two models' measurements become the verdict, and the answers that pages browse."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from ...data.records import RecordWriter
+from ...rewards.scorer import Scorer, weighted_sum
+from ...rewards.text import final_answer, reference_answer
 from ...verdict import ANSWERS, Answer, AnsweredRow, Change, Comparison, MeasureName, Scores, Verdict
+from ..rewarding import score_answers
 from .conclusion import conclude, perplexity, warnings_about
-from .examiner import Measurements
-from .held_out import HeldOut
+from .examiner import Measurements, Reply
+from .held_out import HeldOut, Question
 from .measures import SCORERS, choose_measure
 from .statistics import compare
 
 # Rewording moves one row's chrF by a few points either way.
 ROW_CHRF_POINTS = 5
+# A pair's answers have not moved apart unless their log-probabilities have by more than this.
+TIED_MARGIN = 0.05
 
 
 def write_report(
@@ -20,34 +28,24 @@ def write_report(
     """`why` says what limited the answers, in case something did."""
     answered = min(len(base.replies), len(tuned.replies))
     questions = held_out.questions[:answered] if answered else []
-    # From all of the references, so that it does not depend on how many there was time for.
-    measure = choose_measure([question.reference for question in held_out.questions]) if answered else "loss"
-    names: list[MeasureName] = list(dict.fromkeys([measure, "exact_match"])) if answered else []
-    scores = {
-        name: [
-            [
-                SCORERS[name](reply.text, q.reference)
-                for q, reply in zip(questions, side.replies, strict=False)
-            ]
-            for side in (base, tuned)
-        ]
-        for name in names
-    }
-    if answered:
-        scores["stops"] = [[float(r.stopped) for r in side.replies[:answered]] for side in (base, tuned)]
+    scores = [_score_replies(held_out, questions, side.replies[:answered]) for side in (base, tuned)]
+    measure: MeasureName = next(iter(scores[0]), "loss")
     found = [
-        compare("loss", base.losses, tuned.losses, held_out.tokens.trained[held_out.places].tolist()),
-        *(compare(name, before, after) for name, (before, after) in scores.items()),
+        *_compare_losses(held_out, base.losses, tuned.losses),
+        *(compare(name, scores[0][name], scores[1][name]) for name in scores[0]),
         compare("general_loss", base.general_losses, tuned.general_losses),
     ]
 
-    rows = []
+    rows, sides = [], len(held_out.scored_rows) // len(held_out.places)
     for index, question in enumerate(questions):
         before, after = (
             Answer(
-                **side.replies[index].model_dump(), score=points[index], loss=side.losses[question.position]
+                text=side.replies[index].text,
+                stopped=side.replies[index].stopped,
+                score=points[measure][index],
+                loss=side.losses[question.position * sides] if sides else None,
             )
-            for side, points in zip((base, tuned), scores[measure], strict=True)
+            for side, points in zip((base, tuned), scores, strict=True)
         )
         rows.append(
             AnsweredRow(
@@ -78,9 +76,45 @@ def write_report(
     )
 
 
+def _score_replies(
+    held_out: HeldOut, questions: Sequence[Question], replies: Sequence[Reply]
+) -> dict[MeasureName, list[float]]:
+    """By each measure that suits the answers, the main one first."""
+    if not replies:
+        return {}
+    scores: dict[MeasureName, list[float]] = {}
+    texts = [reply.text for reply in replies]
+    # The measure goes by all of the references, so that it does not depend on how many there was time for.
+    references = [question.reference for question in held_out.questions]
+    if requests := [question.request for question in questions if question.request]:
+        rewards = held_out.recipe.rewards
+        with Scorer(rewards) as scorer:
+            given = score_answers(scorer, requests, texts, [r.ids for r in replies], held_out.recipe.seed)
+        scores["reward"] = [weighted_sum(rewards, answer) for answer in given]
+        texts, references = list(map(final_answer, texts)), list(map(reference_answer, references))
+    if all(references) or not requests:
+        names: list[MeasureName] = [choose_measure(references), "exact_match"]
+        scores |= {name: list(map(SCORERS[name], texts, references)) for name in names}
+    return scores | {"stops": [float(reply.stopped) for reply in replies]}
+
+
+def _compare_losses(held_out: HeldOut, base: list[float], tuned: list[float]) -> list[Comparison]:
+    sizes = held_out.tokens.trained[held_out.scored_rows]
+    if held_out.audit.task != "dpo":
+        return [compare("loss", base, tuned, sizes.tolist())] if base else []
+    # How much likelier each chosen answer is than its rejected one, as a log.
+    before, after = (np.diff((sizes * losses).reshape(-1, 2))[:, 0] for losses in (base, tuned))
+    right = np.where(abs(after - before) < TIED_MARGIN, 0.5, after > before)
+    return [
+        compare("preference_accuracy", [0.5] * len(right), right.tolist()),
+        compare("likelier_chosen", (before > 0).tolist(), (after > 0).tolist()),
+        compare("loss", base[0::2], tuned[0::2], sizes[0::2].tolist()),
+    ]
+
+
 def _scores(comparisons: list[Comparison], side: str) -> Scores:
     figures: dict[str, float] = {comparison.name: getattr(comparison, side) for comparison in comparisons}
-    return Scores(perplexity=perplexity(figures["loss"]), **figures)
+    return Scores(perplexity=perplexity(figures["loss"]) if "loss" in figures else None, **figures)
 
 
 def _change(measure: MeasureName, base: Answer, tuned: Answer) -> Change:
@@ -91,15 +125,15 @@ def _change(measure: MeasureName, base: Answer, tuned: Answer) -> Change:
 
 def _write_rows(folder: Path, rows: list[AnsweredRow]) -> None:
     """Among rows that changed alike, those that are still wrong come first, the worst at the top."""
-    rows.sort(key=lambda row: (row.tuned.score - row.base.score, row.tuned.score, -row.tuned.loss))
+    rows.sort(key=lambda row: (row.tuned.score - row.base.score, row.tuned.score, -(row.tuned.loss or 0)))
     with RecordWriter(folder / ANSWERS) as writer:
         for number, row in enumerate(rows):
             writer.add_encoded(number, row.model_dump_json().encode())
 
 
 def _coverage(held_out: HeldOut, answered: int, why: str) -> str:
-    rows, total = len(held_out.places), len(held_out.tokens)
-    sample = f"The loss is of {rows:,} rows drawn from the {total:,} held out. " if rows < total else ""
+    rows, total = len(held_out.places), held_out.audit.held_out_rows
+    sample = f"The verdict is on {rows:,} rows drawn from the {total:,} held out. " if rows < total else ""
     if held_out.audit.task == "text":
         return f"{sample}Plain text has no answers to compare."
     if not answered:

@@ -9,7 +9,7 @@ from ...verdict import Change, Comparison, MeasureName
 
 FEWEST_ROWS = 10
 RESAMPLES = 2000
-SHARES = ("exact_match", "final_number", "stops")
+SHARES = ("exact_match", "final_number", "stops", "likelier_chosen")
 # The least difference that matters: an amount, and a share of the base's figure. Without it, a change that
 # is tiny but has the same sign on every row would count.
 LEAST_DIFFERENCE: dict[MeasureName, tuple[float, float]] = {
@@ -19,6 +19,9 @@ LEAST_DIFFERENCE: dict[MeasureName, tuple[float, float]] = {
     "exact_match": (0.01, 0.0),
     "final_number": (0.01, 0.0),
     "stops": (0.05, 0.0),
+    "preference_accuracy": (0.02, 0.0),
+    "likelier_chosen": (0.01, 0.0),
+    "reward": (1e-6, 0.01),
 }
 
 
@@ -32,9 +35,14 @@ def compare(
     interval: tuple[float, float] | None = None
     change: Change = "same"
     if len(base) >= FEWEST_ROWS:
-        low, high = interval = _of_shares(differences) if name in SHARES else _bootstrap(differences, sizes)
+        if name == "preference_accuracy":
+            # Against a base that ties with itself, a row gains or loses half a point.
+            low, high = (end / 2 for end in _of_shares(differences))
+        else:
+            low, high = _of_shares(differences) if name in SHARES else _bootstrap(differences, sizes)
+        interval = low, high
         amount, share = LEAST_DIFFERENCE[name]
-        if (low > 0 or high < 0) and abs(after - before) >= max(amount, share * before):
+        if (low > 0 or high < 0) and abs(after - before) >= max(amount, share * abs(before)):
             change = "better" if (after < before) == name.endswith("loss") else "worse"
     return Comparison(name=name, rows=len(base), base=before, tuned=after, interval=interval, change=change)
 

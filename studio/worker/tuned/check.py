@@ -12,6 +12,7 @@ from torch import Tensor
 from ..engine import Row, autocast, uncompiled
 from . import attention
 from .decoder import UnsuitableError
+from .decoding import TunedDecoding
 from .engine import TunedEngine
 
 ROWS = 3
@@ -19,6 +20,7 @@ ROW_TOKENS = 40
 # Relative differences that rounding explains. A mistake in a layer is several times these.
 LOSS_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.02}
 GRADIENT_TOLERANCE = {torch.float32: 5e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
+LOGIT_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
 # Numbers compared in each gradient, so that the check needs no second copy of a whole model's.
 SAMPLE_SIZE = 2**16
 # Keeps small gradients above fp16's floor.
@@ -48,7 +50,8 @@ def checked_engine(
         expected_loss, expected = _plain_gradients(model, dtype, rows)
         engine = build()
         _check_rows_stay_apart(engine, rows)
-        loss = engine.differentiate(rows, torch.tensor(LOSS_SCALE, device=model.device)).item()
+        scale = torch.tensor(LOSS_SCALE, device=model.device)
+        loss = engine.differentiate(rows, sum(row.trained for row in rows), scale).item()
         found = _sample_gradients(model)
     agreement = Agreement(
         loss_error=abs(loss - expected_loss) / max(expected_loss, 1.0),
@@ -63,6 +66,24 @@ def checked_engine(
             "from the plain forward pass's"
         )
     return engine, agreement
+
+
+def check_decoding(model: Any, dtype: torch.dtype, build: Callable[[int], TunedDecoding]) -> None:
+    """Reads two prompts of unequal length and goes on by a few given tokens. Gradients must be off."""
+    # Early ids are common pieces of words in most vocabularies.
+    rows = torch.arange(300, 300 + 2 * ROW_TOKENS, device=model.device).view(2, -1)
+    rows %= model.config.get_text_config().vocab_size
+    lengths, more = (ROW_TOKENS // 4, ROW_TOKENS // 2), 3
+    with _adapters_in_play(model):
+        decoding = build(ROW_TOKENS)
+        steps = [decoding.start([row[:length].tolist() for row, length in zip(rows, lengths, strict=True)])]
+        steps += [decoding.advance(rows[[0, 1], [n + step for n in lengths]], [0, 1]) for step in range(more)]
+        plain = model(input_ids=rows, use_cache=False).logits
+    expected = torch.stack([plain[row, n - 1 : n + more] for row, n in enumerate(lengths)]).float()
+    found = torch.stack(steps, dim=1).float()
+    found, expected = (logits - logits.mean(-1, keepdim=True) for logits in (found, expected))
+    if not (error := (found - expected).norm() / expected.norm()) < LOGIT_TOLERANCE[dtype]:
+        raise UnsuitableError(f"its logits are {error:.1%} from the plain forward pass's")
 
 
 def _check_rows_stay_apart(engine: TunedEngine, rows: Sequence[Row]) -> None:

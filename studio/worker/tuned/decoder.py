@@ -14,9 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from ...planning.shape import TUNED_FAMILIES
 from ..engine import uncompiled
 from . import kernels
-from .attention import attend
-from .gradients import Gradients
-from .packing import Layout
+from .gradients import AdapterCopies
+from .packing import Context
 from .projections import Projections
 
 GATES = {"silu": kernels.silu_gate, "gelu_pytorch_tanh": kernels.gelu_gate}
@@ -32,7 +31,7 @@ class Decoder:
     def __init__(
         self,
         model: Any,
-        gradients: Gradients,
+        copies: AdapterCopies,
         run: kernels.Kernels,
         longest: int,
         checkpointed_layers: int,
@@ -46,11 +45,9 @@ class Decoder:
             raise UnsuitableError(f"it does not support this model's {unknown[0]}")
 
         def project(modules: Sequence[Any]) -> Projections:
-            return Projections(modules, gradients, run, dropout)
+            return Projections(modules, copies, run, dropout)
 
         self._layers = [_Layer(layer, config, index, run, project) for index, layer in enumerate(text.layers)]
-        if not gradients.covers_every_adapter:
-            raise UnsuitableError("some adapters sit outside the attention and MLP projections")
         self._run = run
         self._final_norm = text.norm.weight
         self._checkpointed_layers = checkpointed_layers
@@ -59,15 +56,15 @@ class Decoder:
             kind: _rotation_table(text.rotary_emb, kind, longest, model.device) for kind in kinds
         }
 
-    def __call__(self, embedded: Tensor, layout: Layout) -> Tensor:
+    def __call__(self, embedded: Tensor, context: Context) -> Tensor:
         rotations = {
-            kind: (cos[layout.positions], sin[layout.positions])
+            kind: (cos[context.positions], sin[context.positions])
             for kind, (cos, sin) in self._rotations.items()
         }
         # Each block's update is added to the residual by the next norm, which saves a pass over memory.
-        residual, update = embedded, torch.zeros_like(embedded, requires_grad=True)
+        residual, update = embedded, torch.zeros_like(embedded, requires_grad=torch.is_grad_enabled())
         for index, layer in enumerate(self._layers):
-            inputs = (residual, update, rotations[layer.rotation_kind], layout)
+            inputs = (residual, update, rotations[layer.rotation_kind], context)
             if index < self._checkpointed_layers:
                 residual, update = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
@@ -89,7 +86,7 @@ class _Layer:
     ) -> None:
         attention, mlp, gemma = layer.self_attn, layer.mlp, config.model_type == "gemma3_text"
         fused = hasattr(attention, "qkv_proj")
-        self._run = run
+        self._run, self._index = run, index
         self._qkv = project(
             [attention.qkv_proj] if fused else [attention.q_proj, attention.k_proj, attention.v_proj]
         )
@@ -121,17 +118,17 @@ class _Layer:
         self.rotation_kind: str | None = config.layer_types[index] if gemma else None
 
     def __call__(
-        self, residual: Tensor, update: Tensor, rotation: Rotation, layout: Layout
+        self, residual: Tensor, update: Tensor, rotation: Rotation, context: Context
     ) -> tuple[Tensor, Tensor]:
         residual, x = self._run(
             kernels.add_and_norm, residual, update, self._before_attention, *self.norm_style
         )
-        update = self._norm(self._attention(x, rotation, layout), self._after_attention)
+        update = self._norm(self._attention(x, rotation, context), self._after_attention)
         residual, x = self._run(kernels.add_and_norm, residual, update, self._before_mlp, *self.norm_style)
-        return residual, self._norm(self._mlp(x, layout), self._after_mlp)
+        return residual, self._norm(self._mlp(x, context), self._after_mlp)
 
-    def _attention(self, x: Tensor, rotation: Rotation, layout: Layout) -> Tensor:
-        parts = tuple(y.unflatten(1, (-1, self._head_width)) for y in self._qkv(x, layout))
+    def _attention(self, x: Tensor, rotation: Rotation, context: Context) -> Tensor:
+        parts = tuple(y.unflatten(1, (-1, self._head_width)) for y in self._qkv(x, context))
         query, key, value = parts if len(parts) == 3 else parts[0].split(self._heads, dim=1)
         if self._head_norms:
             query, key = self._run(
@@ -139,13 +136,13 @@ class _Layer:
             )
         else:
             query, key = self._run(kernels.rotate, query, key, *rotation)
-        attended = attend(query, key, value, layout.bounds, layout.longest, self._scale, self._window)
-        return self._output(attended.flatten(1), layout)[0]
+        attended = context.attend(self._index, query, key, value, self._scale, self._window)
+        return self._output(attended.flatten(1), context)[0]
 
-    def _mlp(self, x: Tensor, layout: Layout) -> Tensor:
-        parts = self._gate_up(x, layout)
+    def _mlp(self, x: Tensor, context: Context) -> Tensor:
+        parts = self._gate_up(x, context)
         gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=1)
-        return self._down(self._run(self._gate, gate, up), layout)[0]
+        return self._down(self._run(self._gate, gate, up), context)[0]
 
     def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
         return x if weight is None else self._run(kernels.norm, x, weight, *self.norm_style)

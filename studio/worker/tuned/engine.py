@@ -13,7 +13,7 @@ from ...planning.costs import HEAD_LOGITS
 from ...planning.steps import round_up, split_packed
 from ..engine import Limits, Row, autocast
 from . import kernels
-from .decoder import Decoder
+from .decoder import Decoder, UnsuitableError
 from .gradients import Gradients
 from .packing import Packed, pack
 from .passes import Passes, ReplayedPasses, to_device
@@ -28,6 +28,7 @@ class Workload:
     longest_row: int
     most_rows: int
     dropout: float
+    temperature: float
     seed: int
     compile: bool
 
@@ -53,6 +54,8 @@ class TunedEngine:
         longest, largest = round_up(workload.longest_row), round_up(self._budget)
         dropout = torch.Generator().manual_seed(workload.seed) if workload.dropout else None
         decoder = Decoder(model, self._gradients, self._run, longest, limits.checkpointed_layers, dropout)
+        if not self._gradients.covers_every_adapter:
+            raise UnsuitableError("some adapters sit outside the attention and MLP projections")
         blank = torch.zeros(largest, config.hidden_size, dtype=dtype, device=self._device)
         kind = ReplayedPasses if self._device.type == "cuda" else Passes
         self._passes = kind(decoder, self._gradients, blank, workload.most_rows, longest)
@@ -69,43 +72,58 @@ class TunedEngine:
                 pack(filler, [np.zeros(1, np.int32)], size, longest) for size in sorted(sizes, reverse=True)
             )
 
-    def accumulate(self, rows: Sequence[Row], step: int) -> Tensor:
-        return self.differentiate(rows, self._loss_scale(), self._workload.dropout, step)
+    def accumulate(self, rows: Sequence[Row], step: int, divisor: float) -> Tensor:
+        return self.differentiate(rows, divisor, self._loss_scale(), self._workload.dropout, step)
+
+    def gradients(self) -> list[Tensor]:
+        return [self._gradients.whole]
 
     def differentiate(
-        self, rows: Sequence[Row], loss_scale: Tensor, dropout: float = 0.0, step: int = 0
+        self, rows: Sequence[Row], divisor: float, loss_scale: Tensor, dropout: float = 0.0, step: int = 0
     ) -> Tensor:
         self._gradients.refresh_copies()
         total = torch.zeros((), device=self._device)
-        # Every batch is weighted by the whole step's count, so the split cannot change the gradient.
-        trained = sum(row.trained for row in rows)
-        for order, batch in enumerate(self._batches(rows, step if dropout else None)):
+        if not rows:
+            self._gradients.reset()
+        for order, (_, batch) in enumerate(self._batches(rows, step if dropout else None)):
             embedded, hidden = self._forward(batch, dropout)
             if order == 0:
                 # Only now, so that the GPU is already at work.
                 self._gradients.reset()
             positions = to_device(batch.predicting, self._device)
             hidden_gradients = []
-            for piece, targets in self._pieces(hidden[positions], batch):
-                loss = self._score(piece.requires_grad_(), targets)
-                loss.backward(loss_scale / trained)
+            for piece, targets, weights in self._pieces(hidden[positions], batch):
+                piece.requires_grad_()
+                loss = (
+                    self._loss(piece, targets) if weights is None else -self._scores(piece, targets) @ weights
+                )
+                loss.backward(loss_scale / divisor)
                 total += loss.detach()
                 assert piece.grad is not None
                 hidden_gradients.append(piece.grad)
             gradient = self._passes.backward(positions, torch.cat(hidden_gradients))
             if self._trains_embedding:
                 embedded.backward(gradient.to(embedded.dtype))
-        return total / trained
+        return total / divisor
 
     @torch.no_grad()
     def summed_loss(self, rows: Sequence[Row]) -> float:
         self._gradients.refresh_copies()
         total = torch.zeros((), device=self._device)
-        for batch in self._batches(rows):
-            _, hidden = self._forward(batch)
-            for piece, targets in self._pieces(hidden[to_device(batch.predicting, self._device)], batch):
-                total += self._score(piece, targets)
+        for _, batch in self._batches(rows):
+            for piece, targets, _ in self._pieces(self._predicting_states(batch), batch):
+                total += self._loss(piece, targets)
         return total.item()
+
+    @torch.no_grad()
+    def log_probabilities(self, rows: Sequence[Row]) -> list[Tensor]:
+        self._gradients.refresh_copies()
+        found: dict[int, Tensor] = {}
+        for group, batch in self._batches(rows):
+            pieces = self._pieces(self._predicting_states(batch), batch)
+            scores = torch.cat([self._scores(piece, targets) for piece, targets, _ in pieces]).cpu()
+            found.update(zip(group, scores.split([rows[place].trained for place in group]), strict=True))
+        return [found[place] for place in range(len(rows))]
 
     @torch.no_grad()
     def hidden_states(self, rows: Sequence[Row]) -> list[Tensor]:
@@ -115,7 +133,10 @@ class TunedEngine:
         lengths = [len(row.ids) for row in rows]
         return list(self._forward(batch)[1][: sum(lengths)].clone().split(lengths))
 
-    def _batches(self, rows: Sequence[Row], dropout_step: int | None = None) -> Iterator[Packed]:
+    def _batches(
+        self, rows: Sequence[Row], dropout_step: int | None = None
+    ) -> Iterator[tuple[list[int], Packed]]:
+        """With the places of their rows."""
         lengths = [len(row.ids) for row in rows]
         keys = np.zeros(sum(lengths), np.int32)
         if dropout_step is not None:
@@ -123,7 +144,7 @@ class TunedEngine:
             keys = random.integers(-(2**31), 2**31, len(keys), dtype=np.int32)
         row_keys = np.split(keys, np.cumsum(lengths)[:-1])
         for group in split_packed(lengths, self._budget):
-            yield self._pack([rows[place] for place in group], [row_keys[place] for place in group])
+            yield group, self._pack([rows[place] for place in group], [row_keys[place] for place in group])
 
     def _pack(self, rows: Sequence[Row], keys: Sequence[Any]) -> Packed:
         return pack(
@@ -134,14 +155,29 @@ class TunedEngine:
         embedded = self._embedding(to_device(batch.ids, self._device))
         return embedded, self._passes.forward(batch, embedded, dropout)
 
-    def _pieces(self, hidden: Tensor, batch: Packed) -> Iterator[tuple[Tensor, Tensor]]:
-        count = ceil(len(hidden) / self._head_tokens)
-        targets = to_device(batch.targets, self._device)
-        for piece, piece_targets in zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True):
-            yield piece.detach(), piece_targets.clone()
+    def _predicting_states(self, batch: Packed) -> Tensor:
+        return self._forward(batch)[1][to_device(batch.predicting, self._device)]
 
-    def _score(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        with autocast(self._device, self._dtype):
-            logits = self._head(hidden)
-        loss: Tensor = self._run(kernels.cross_entropy, logits, targets)
+    def _pieces(self, hidden: Tensor, batch: Packed) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """Hidden states, targets and weights, few enough at a time for their logits to fit."""
+        count = ceil(len(hidden) / self._head_tokens)
+        targets = to_device(batch.targets, self._device).tensor_split(count)
+        weights = (
+            None if batch.weights is None else to_device(batch.weights, self._device).tensor_split(count)
+        )
+        for n, piece in enumerate(hidden.tensor_split(count)):
+            yield piece.detach(), targets[n].clone(), weights[n] if weights else None
+
+    def _loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        loss: Tensor = self._run(kernels.cross_entropy, self._logits(hidden), targets)
         return loss
+
+    def _scores(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        temperature = self._workload.temperature
+        scores: Tensor = self._run(kernels.log_probabilities, self._logits(hidden), targets, temperature)
+        return scores
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        with autocast(self._device, self._dtype):
+            logits: Tensor = self._head(hidden)
+        return logits

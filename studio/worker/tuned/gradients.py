@@ -7,10 +7,22 @@ import torch
 from torch import Tensor
 
 
-class Gradients:
+class AdapterCopies:
+    """All that passes without gradients need."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def working_copy(self, matrices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        stack = torch.cat(list(matrices)).to(self._dtype)
+        return stack, stack.new_empty(0)
+
+
+class Gradients(AdapterCopies):
     """Every gradient is a view of one buffer, so clearing and summing them take one kernel each."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
         trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         adapter_size = sum(weight.numel() for name, weight in trainable.items() if ".lora_" in name)
         self._all = torch.zeros(sum(weight.numel() for weight in trainable.values()), device=model.device)
@@ -43,6 +55,10 @@ class Gradients:
     @property
     def covers_every_adapter(self) -> bool:
         return self._used == len(self._working)
+
+    @property
+    def whole(self) -> Tensor:
+        return self._all
 
     def of(self, weight: Tensor) -> Tensor:
         return self._views[weight]

@@ -69,6 +69,10 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return functional.cross_entropy(logits.float(), targets, reduction="sum")
 
 
+def log_probabilities(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return -functional.cross_entropy(logits.float() / temperature, targets, reduction="none")
+
+
 class Kernels:
     """Calls the functions above, compiled or as they are."""
 

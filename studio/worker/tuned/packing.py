@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ..engine import Row
+from . import attention
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Packed:
     # The positions whose next token is trained, and those tokens.
     predicting: NDArray[np.int64]
     targets: NDArray[np.int64]
+    weights: NDArray[np.float32] | None
 
 
 def pack(rows: Sequence[Row], keys: Sequence[NDArray[np.int32]], size: int, longest: int) -> Packed:
@@ -39,12 +42,24 @@ def pack(rows: Sequence[Row], keys: Sequence[NDArray[np.int32]], size: int, long
         bounds=[0, *accumulate(lengths)],
         predicting=predicting,
         targets=ids[predicting + 1],
+        weights=None if rows[0].weights is None else np.concatenate([row.weights for row in rows]),
     )
+
+
+class Context(Protocol):
+    """Where each token stands, and what it may look at."""
+
+    @property
+    def positions(self) -> Tensor: ...
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The same on the device, as the layers read it."""
+    """A packed batch on the device, as the layers read it."""
 
     positions: Tensor
     keys: Tensor
@@ -52,3 +67,8 @@ class Layout:
     # No row is longer than this.
     longest: int
     dropout_rate: Tensor
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        return attention.attend(query, key, value, self.bounds, self.longest, scale, window)

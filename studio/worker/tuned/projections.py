@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from . import kernels
-from .gradients import Gradients
-from .packing import Layout
+from .gradients import AdapterCopies, Gradients
+from .packing import Context, Layout
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Projections:
     def __init__(
         self,
         modules: Sequence[Any],
-        gradients: Gradients,
+        gradients: AdapterCopies,
         run: kernels.Kernels,
         dropout: torch.Generator | None,
     ) -> None:
@@ -38,7 +38,7 @@ class Projections:
         self._adapters: list[_Adapter | None] = [None] * len(modules)
         self._column_keys: Tensor | None = None
 
-        adapted = {place: module for place, module in enumerate(modules) if hasattr(module, "lora_A")}
+        adapted = {n: m for n, m in enumerate(modules) if hasattr(m, "lora_A") and not m.disable_adapters}
         self._has_adapters = bool(adapted)
         if not adapted:
             return
@@ -56,11 +56,13 @@ class Projections:
             keys = torch.randint(-(2**31), 2**31, self._a.shape[1:], dtype=torch.int32, generator=dropout)
             self._column_keys = (keys | 1).to(self._a.device)
 
-    def __call__(self, x: Tensor, layout: Layout) -> tuple[Tensor, ...]:
+    def __call__(self, x: Tensor, layout: Context) -> tuple[Tensor, ...]:
+        if not isinstance(layout, Layout):
+            return self.forward(x, layout)[0]
         outputs: tuple[Tensor, ...] = _Function.apply(x, self, layout)  # type: ignore[no-untyped-call]
         return outputs
 
-    def forward(self, x: Tensor, layout: Layout) -> tuple[tuple[Tensor, ...], Tensor | None]:
+    def forward(self, x: Tensor, layout: Context) -> tuple[tuple[Tensor, ...], Tensor | None]:
         """The outputs, and the adapters' narrow middle as [ranks, tokens]."""
         narrow = None
         if self._has_adapters:
@@ -77,8 +79,9 @@ class Projections:
         return tuple(outputs), narrow
 
     def backward(
-        self, x: Tensor, narrow: Tensor | None, layout: Layout, dys: Sequence[Tensor]
+        self, x: Tensor, narrow: Tensor | None, layout: Context, dys: Sequence[Tensor]
     ) -> Tensor | None:
+        assert isinstance(self._gradients, Gradients)
         dx = None
         if narrow is not None:
             dnarrow = torch.empty_like(narrow)
@@ -97,8 +100,8 @@ class Projections:
                 self._gradients.of(linear.bias).add_(dy.sum(0, dtype=torch.float32))
         return dx
 
-    def _drop(self, x: Tensor, layout: Layout) -> Tensor:
-        if self._column_keys is None:
+    def _drop(self, x: Tensor, layout: Context) -> Tensor:
+        if self._column_keys is None or not isinstance(layout, Layout):
             return x
         dropped: Tensor = self._run(
             kernels.drop, x.detach(), layout.keys, self._column_keys, layout.dropout_rate
@@ -108,7 +111,7 @@ class Projections:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, projections: Projections, layout: Layout) -> tuple[Tensor, ...]:
+    def forward(context: Any, x: Tensor, projections: Projections, layout: Context) -> tuple[Tensor, ...]:
         outputs, narrow = projections.forward(x, layout)
         context.save_for_backward(x, narrow)
         context.projections, context.layout = projections, layout

@@ -1,0 +1,50 @@
+"""Shares a step's rows among the ranks, by tokens. Every rank passes all the rows and gets the whole answer."""
+
+import time
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..planning.steps import share_out
+from . import ranks
+from .engine import Row
+from .runner import Runner
+
+
+class SharedEngine:
+    def __init__(self, runner: Runner, sharded: bool) -> None:
+        self._runner, self._sharded = runner, sharded
+        # This rank's part of the last step.
+        self.tokens, self.seconds = 0, 0.0
+
+    def accumulate(self, rows: Sequence[Row], step: int, divisor: float) -> Tensor:
+        """As `Engine.accumulate`. Gradients are summed once a step, outside the engine and its graphs."""
+        began, own = time.perf_counter(), [rows[place] for place in _own_places(rows)]
+        # FSDP has averaged the gradients by the end of the backward pass.
+        averaged = ranks.count() if self._sharded else 1
+        loss = self._runner.run(lambda engine: engine.accumulate(own, step, divisor / averaged))
+        if not torch.distributed.is_initialized():
+            return loss
+        loss = loss / averaged
+        if loss.is_cuda:
+            torch.cuda.synchronize()
+        self.tokens, self.seconds = sum(len(row.ids) for row in own), time.perf_counter() - began
+        ranks.add_up([loss, *([] if self._sharded else self._runner.run(lambda engine: engine.gradients()))])
+        return loss
+
+    def summed_loss(self, rows: Sequence[Row]) -> float:
+        own = [rows[place] for place in _own_places(rows)]
+        return sum(ranks.gather(self._runner.run(lambda engine: engine.summed_loss(own))))
+
+    def log_probabilities(self, rows: Sequence[Row]) -> list[Tensor]:
+        places = _own_places(rows)
+        found = self._runner.run(lambda engine: engine.log_probabilities([rows[place] for place in places]))
+        # As arrays: a pickled view of a tensor takes its whole storage along.
+        shares = ranks.gather({place: scores.numpy() for place, scores in zip(places, found, strict=True)})
+        by_place = {place: scores for share in shares for place, scores in share.items()}
+        return [torch.from_numpy(by_place[place]) for place in range(len(rows))]
+
+
+def _own_places(rows: Sequence[Row]) -> list[int]:
+    return share_out([len(row.ids) for row in rows], ranks.count())[ranks.own()]
