@@ -31,6 +31,13 @@ def wait_until(condition, seconds=120):
     return value
 
 
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def environment_for(home, **more):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TUNELOFT_")}
     return {**inherited, "TUNELOFT_HOME": str(home), "TUNELOFT_TOKEN": TOKEN, **more}

@@ -4,15 +4,17 @@ A test scripts it with JSON in the recipe's `system` field:
 
 hold_at      wait after this step (or in "prepare" or "export") until the file `go` is in the folder
 vanish_at    die without an event after this step, at every launch
-deaf         ignore SIGTERM
+deaf         ignore requests to stop
 helper       start a process that would outlive the worker
 refuse       fail to prepare, with this message
 judged       end with a verdict
+model_in     for a cluster, where the model is said to be
 broken       write exports that fail their check
 
 Chat goes to `stand_in_chat.py`. The held-out loss is lowest at a learning rate of 0.001.
 """
 
+import atexit
 import json
 import os
 import random
@@ -33,9 +35,34 @@ def emit(kind, **data):
         file.write("\n" + json.dumps({"kind": kind, **data}) + "\n")
 
 
+def told_to_stop():
+    return stop_requests or (spec["kind"] == "train" and not deaf and (folder / "stop").exists())
+
+
 def hold(script, place):
-    while script.get("hold_at") == place and not (folder / "go").exists() and not stop_requests:
+    while script.get("hold_at") == place and not (folder / "go").exists() and not told_to_stop():
         time.sleep(0.01)
+
+
+def wait_and_remove(file):
+    while not file.exists():
+        time.sleep(0.01)
+    file.unlink()
+
+
+def meet_the_other_ranks():
+    """Rank 0 does the work. The others only stay for as long as it does."""
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if rank:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        (folder / f"rank-{rank}.json").write_text(json.dumps({"pid": os.getpid(), **os.environ}))
+        (folder / f"over-{rank}").unlink(missing_ok=True)
+        (folder / f"here-{rank}").touch()
+        wait_and_remove(folder / f"over-{rank}")
+        sys.exit()
+    for other in range(1, size):
+        wait_and_remove(folder / f"here-{other}")
+        atexit.register((folder / f"over-{other}").touch)
 
 
 def prepare(recipe, script):
@@ -49,19 +76,23 @@ def prepare(recipe, script):
     prepared["plan"]["learning"]["total_steps"] = recipe["max_steps"] or 6
     prepared["plan"]["learning"]["learning_rate"] = recipe["learning_rate"] or 0.001
     prepared["exports"] = ["adapter", "merged", "gguf"]
+    if recipe["cluster"]:
+        prepared["plan"]["device"]["kind"] = {"h100": "cuda", "mi300x": "rocm"}.get(spec["card"], "cpu")
+        prepared["model"]["path"] = script.get("model_in", str(folder))
     if recipe["method"] == "full":
         prepared["plan"]["execution"]["method"], prepared["exports"] = "full", ["merged"]
     return emit("finished", result=prepared)
 
 
 def train(recipe, script):
+    meet_the_other_ranks()
     checkpoint, total = folder / "checkpoint", recipe["max_steps"] or 6
     start = int(checkpoint.read_text()) if checkpoint.exists() else 0
     (folder / "environment.json").write_text(json.dumps(dict(os.environ)))
     if script.get("helper"):
         helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
         (folder / "helper").write_text(str(helper.pid))
-    print(f"Training from step {start}")
+    print(f"Training from step {start}", flush=True)
     emit("engine", name="stock", reason="A stand-in.", token_budget=64, checkpointed_layers=0)
     emit("note", text="A note from the worker.", level="info", fix=None)
     emit("rewind", step=start)
@@ -77,8 +108,9 @@ def train(recipe, script):
         if script.get("vanish_at") == step:
             os.kill(os.getpid(), signal.SIGKILL)
         hold(script, step)
-        if stop_requests:
+        if told_to_stop():
             checkpoint.write_text(str(step))
+            emit("checkpoint", step=step)
             return emit("stopped")
     write_result(script)
     method = "full" if recipe["method"] == "full" else "lora"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tuneloft.cli import main
 from tuneloft.jobs import launcher
+from tuneloft.jobs.clusters import attendant
 
 WORKER = (sys.executable, "-I", str(Path(__file__).with_name("stand_in_worker.py")))
 COMMAND = [sys.executable, __file__]
@@ -19,4 +20,5 @@ def scripted(dataset, script=None, **settings):
 
 if __name__ == "__main__":
     launcher.WORKER = WORKER
+    attendant.SECONDS_BETWEEN_LOOKS = 0.2
     main()

@@ -6,10 +6,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-import psutil
 import pytest
 import stand_ins
-from studio_process import wait_until
+from studio_process import is_gone, wait_until
 
 from tuneloft.errors import ConflictError, InputError, NotFoundError
 from tuneloft.hardware.detect import training_device
@@ -17,13 +16,6 @@ from tuneloft.jobs import datasets, dispatcher, exports, hub_token, previews, ru
 from tuneloft.jobs.dispatcher import Dispatcher
 from tuneloft.recipe import parse_recipe
 from tuneloft.store.tables import Run
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def change(queue, run, **columns):

@@ -23,7 +23,9 @@ def submission_of(store: Store, run_id_or_name: str) -> Submission:
         raise ConflictError(f"{run.name} trains on this machine. Give its recipe a `cluster`.")
     if not run.active:
         raise ConflictError(f"{run.name} is {run.status}, so there is nothing to submit. Resume or clone it.")
-    if run.cluster_job is None or not (scheduler := scheduler_of(store, run)).file.exists():
+    if run.cluster_job is None:
         raise ConflictError(f"{run.name} is still being prepared. Ask again in a moment.")
-    text, command = scheduler.file.read_text(encoding="utf-8"), shlex.join(scheduler.submit_command())
-    return Submission(file=scheduler.file, text=text, command=command)
+    scheduler = scheduler_of(store, run)
+    return Submission(
+        file=scheduler.file, text=scheduler.text(), command=shlex.join(scheduler.submit_command())
+    )
