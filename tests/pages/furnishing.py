@@ -42,12 +42,12 @@ def report_grpo_step(folder, step, texts=("It is 4", "Let me think about it for 
     )
 
 
-def furnish(studio):
+def furnish(studio, prefix=""):
     """The addresses of all pages, by name."""
     client = studio.client
 
     def begun(path, **options):
-        return client.post(path, **options).headers["location"]
+        return client.post(path, **options).headers["location"].removeprefix(prefix)
 
     def ended(path):
         return wait_until(lambda: (job := client.get(path).json())["status"] == "finished" and job)

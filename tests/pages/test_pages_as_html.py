@@ -4,10 +4,8 @@ import html
 import re
 from importlib.resources import files
 
-import httpx
 import pytest
-from browsing import STAND_INS
-from studio_process import StudioProcess, wait_until
+from studio_process import wait_until
 
 from tuneloft import catalog
 from tuneloft.cluster import Cluster
@@ -132,33 +130,30 @@ def test_what_is_missing_gets_a_page(client, path):
     assert "There is nothing here" in page.text and "<b>" not in page.text
 
 
-def test_the_sample_is_two_clicks_away_and_every_address_has_the_prefix(tmp_path):
-    with StudioProcess(tmp_path, "--root-path", "/studio", command=STAND_INS) as studio:
+def test_a_cluster_is_checked_by_field_and_keeps_only_its_own_settings(client, draft):
+    slurm = {"processes": "8", "cluster_target": "slurm", "cluster_nodes": "two", "cluster_partition": "a b"}
+    page = client.post(f"{draft}/settings", data=slurm | {"cluster_image": "left/over"})
+    assert "whole number" in problem_at(page, "cluster_nodes")
+    assert "without spaces" in problem_at(page, "cluster_partition")
 
-        def through_proxy(method, path, **options):
-            assert path.startswith("/studio/")
-            response = studio.client.request(method, path.removeprefix("/studio"), **options)
-            if response.is_redirect:
-                return through_proxy("GET", response.headers["location"])
-            assert response.status_code == 200, response.text
-            pages.append(response.text)
-            return response.text
+    page = client.post(f"{draft}/settings", data={"cluster_target": "kubernetes", "cluster_nodes": "2"})
+    assert "volume_claim, mount_path" in problem_at(page, "cluster_target")
+    client.post(
+        f"{draft}/settings", data={"cluster_volume_claim": "shared", "cluster_mount_path": "/mnt/none"}
+    )
+    yaml = re.search(r'id="yaml".*?</pre>', client.get(f"{draft}/settings").text, re.S)[0]
+    assert "  nodes: 2\n" in yaml and "partition" not in yaml
 
-        pages = []
-        assert "Try the sample" in through_proxy("GET", "/studio/")
-        waiting = through_proxy("POST", "/studio/new/sample", data={"source": "sample:support-tickets"})
-        draft = re.search(r"/studio/new/\w+", waiting)[0]
-        wait_until(lambda: f"{draft}/start" in through_proxy("GET", f"{draft}/review"))
-        through_proxy("POST", f"{draft}/start")
-        for path in (
-            "/studio/",
-            "/studio/datasets",
-            *(f"{draft}/{s}" for s in ("source", "data", "settings")),
-        ):
-            through_proxy("GET", path)
+    # No pod could see this home's job folders.
+    review = wait_until(lambda: 'id="plan"' in (text := client.get(f"{draft}/review").text) and text)
+    assert "The plan for 16 ×" in review and "cannot start from here" in review
+    assert f"{draft}/start" not in review
 
-    attributes = r'(?:href|src|action|hx-get|hx-post|data-page|data-events)="([^"#]+)"'
-    assert {httpx.URL(url).path.split("/")[1] for url in re.findall(attributes, "".join(pages))} == {"studio"}
+
+def test_a_sample_of_prompts_brings_its_reward(client, draft):
+    client.post(f"{draft}/source", data={"source": "sample:play-2048"})
+    page = wait_until(lambda: "use-length" in (text := client.get(f"{draft}/rewards").text) and text)
+    assert re.findall(r'name="use-(\w+)" checked', page) == ["play_2048"]
 
 
 def test_no_template_needs_what_the_content_security_policy_forbids():

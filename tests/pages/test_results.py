@@ -136,6 +136,8 @@ def test_the_playground_asks_both_models_and_can_be_stopped(page, studio, run):
     page.get_by_text("System prompt and sampling").click()
     page.get_by_label("System prompt").fill("Be brief.")
     page.get_by_label("Temperature").fill("0.7")
+    expect(page.get_by_label("Send the earlier messages")).not_to_be_checked()
+    page.get_by_label("Send the earlier messages").check()
     say(page, "settings")
     for side, tuned in (("left", False), ("right", True)):
         answer = page.locator(f"#{side} .bubble.assistant").nth(1)

@@ -10,8 +10,10 @@ from pydantic import Json
 
 from ...data import audit
 from ...errors import ConflictError, InputError
-from ...jobs import previews, runs
+from ...jobs import cards, previews, runs
+from ...jobs.clusters.targets import SCHEDULERS
 from ...planning.cards import CARDS
+from ...recipe import Recipe, RecipeError
 from ...store import history
 from ...store.database import Store
 from ...store.tables import Preview
@@ -52,8 +54,20 @@ def review_step(
         job=job,
         notes=history.notes_of(store, job),
         cards=CARDS,
+        obstacle=_obstacle(store, job.recipe),
         viewer=job.prepared and _row_viewer(store, job, 0, "dataset"),
     )
+
+
+def _obstacle(store: Store, recipe: Recipe) -> str | None:
+    """What this machine lacks. It keeps a run from starting, but not from being planned."""
+    try:
+        cards.check_enough(recipe)
+        if recipe.cluster:
+            SCHEDULERS[recipe.cluster.target].check(recipe.cluster, store.home.jobs)
+    except RecipeError as error:
+        return " ".join(error.problems.values())
+    return None
 
 
 @router.post("/new/{draft_id}/change")

@@ -10,6 +10,7 @@ from markupsafe import Markup, escape
 from ...data.table import cell_text
 from ...store.tables import Export, RunSummary, now
 from ...units import duration, size
+from ...verdict import Verdict
 from .recipe_form import as_text, label
 
 MEASURES = {
@@ -59,6 +60,12 @@ def phase(run: RunSummary) -> str:
     return "Preparing" if run.active and run.stage != "train" else run.status.capitalize()
 
 
+def grounds(verdict: Verdict) -> str:
+    """Its sentence, for where the headline already stands."""
+    rest = verdict.sentence.removeprefix(f"{verdict.headline}: ")
+    return rest[:1].upper() + rest[1:]
+
+
 def about_measure(name: str) -> str:
     return MEASURES[name]
 
@@ -92,6 +99,7 @@ FILTERS: list[Callable[..., str]] = [
     duration,
     export_name,
     figure,
+    grounds,
     label,
     parameters,
     phase,
