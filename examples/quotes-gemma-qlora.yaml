@@ -1,4 +1,5 @@
-# Columns mapped with templates, trained in 4 bits. The model is gated: accept its licence and set HF_TOKEN.
+# Quotes by topic: Gemma 3 4B, QLoRA
+# Columns mapped with templates, trained in 4 bits. The model is gated: accept its licence on the Hub.
 model: google/gemma-3-4b-it
 dataset: Abirate/english_quotes
 prompt: "Give me a quote about: {tags}"
