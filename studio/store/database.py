@@ -17,6 +17,7 @@ from ..settings import Home
 from .tables import JobState
 
 BUSY_SECONDS = 30
+MIGRATIONS = files("tuneloft.migrations")
 FIXES = {
     sqlite3.SQLITE_FULL: "Free some space on its disk.",
     sqlite3.SQLITE_IOERR: "Check that its disk is local and has room.",
@@ -83,11 +84,7 @@ class Store:
             connection.executescript("PRAGMA busy_timeout=200; PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _migrate(self) -> None:
-        migrations = files("tuneloft.migrations")
-        known = sorted(
-            file.name[:4] for file in (migrations / "versions").iterdir() if file.name[0].isdigit()
-        )
-        current = self._revision()
+        known, current = known_revisions(), self._revision()
         if current == known[-1]:
             return
         if current is not None and current not in known:
@@ -96,7 +93,7 @@ class Store:
         from alembic import command, config
 
         settings = config.Config()
-        settings.set_main_option("script_location", str(migrations).replace("%", "%%"))
+        settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         with self._writer.begin() as connection:
             settings.attributes["connection"] = connection
             command.upgrade(settings, "head")
@@ -119,6 +116,11 @@ class ChangeWatcher:
         before = self._version
         self._version = self._connection.execute("PRAGMA data_version").fetchone()
         return bool(self._version != before)
+
+
+def known_revisions() -> list[str]:
+    """Oldest first."""
+    return sorted(file.name[:4] for file in (MIGRATIONS / "versions").iterdir() if file.name[0].isdigit())
 
 
 def _configure(connection: sqlite3.Connection, _: Any) -> None:
