@@ -107,6 +107,21 @@ def test_charts_read_and_zoom_by_mouse_and_by_keyboard(page, begin):
     expect(loss_reading(page)).to_have_text("Step 99: loss 0.0101")
 
 
+def test_a_spike_of_one_step_is_drawn_in_a_long_run(page, begin):
+    folder = begin({"hold_at": 1})
+    expect(loss_reading(page)).to_contain_text("Step 1")
+    for step in range(2, 4001):
+        folder.emit("metric", step=step, loss=99 if step == 2002 else 1)
+    expect(loss_reading(page)).to_have_text("Step 4,000: loss 1")
+    area = page.locator("[data-chart=loss] .u-over")
+    box = area.bounding_box()
+    readings = set()
+    for offset in range(-2, 3):
+        area.hover(position={"x": box["width"] / 2 + offset, "y": 50})
+        readings.add(loss_reading(page).text_content())
+    assert "Step 2,002: loss 99" in readings
+
+
 def test_a_note_clones_the_run_with_its_fix(page, studio, begin):
     folder = begin({"hold_at": 1}, epochs=3, lora_rank=4)
     expect(loss_reading(page)).to_contain_text("Step 1")

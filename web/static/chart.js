@@ -2,6 +2,9 @@
 
 import { compact, count } from "./format.js";
 
+// About one for each pixel of the widest chart.
+const STRETCHES = 1200;
+
 const charts = new Set();
 // The steps that the user zoomed to, or null for the whole run.
 let zoom = null;
@@ -19,17 +22,39 @@ export function zoomTo(range) {
   document.dispatchEvent(new CustomEvent("zoom", { detail: range }));
 }
 
+/** uPlot wants null for a gap. Until then a gap is NaN, because arrays of numbers alone are far quicker. */
+export const orNull = (value) => (Number.isNaN(value) ? null : value);
+
+/** The positions worth drawing: the lowest and the highest of each short stretch in view, so no spike is lost. */
+export function extremes(steps, values) {
+  const first = zoom ? Math.max(steps.findLastIndex((step) => step < zoom[0]), 0) : 0;
+  const last = Math.min(zoom ? steps.findLastIndex((step) => step <= zoom[1]) + 1 : Infinity, steps.length - 1);
+  const stretch = Math.ceil((last - first + 1) / STRETCHES);
+  const kept = new Set([first, last]);
+  for (let start = first; start <= last; start += stretch) {
+    let [low, high] = [start, start];
+    for (let at = start + 1; at < start + stretch && at <= last; at++) {
+      if (values[at] < values[low] || Number.isNaN(values[low])) low = at;
+      if (values[at] > values[high] || Number.isNaN(values[high])) high = at;
+    }
+    kept.add(low).add(high);
+  }
+  return kept;
+}
+
 /** A moving average, corrected so that its start is not pulled towards zero. Gaps stay gaps. */
 export function smooth(values, span) {
   const keep = 1 - 1 / span;
   let sum = 0;
   let weight = 0;
-  return values.map((value) => {
-    if (value === null) return null;
-    sum = sum * keep + value;
+  const means = values.slice();
+  for (let at = 0; at < values.length; at++) {
+    if (Number.isNaN(values[at])) continue;
+    sum = sum * keep + values[at];
     weight = weight * keep + 1;
-    return sum / weight;
-  });
+    means[at] = sum / weight;
+  }
+  return means;
 }
 
 const STYLES = {
@@ -62,7 +87,8 @@ export function lineChart(figure, { styles, tick, describe, lastStep }) {
   const reading = figure.querySelector(".reading");
   const size = () => ({ width: box.clientWidth, height: box.clientHeight });
   const read = ({ cursor }) => (reading.textContent = describe(cursor.left >= 0 ? cursor.idx : null));
-  const markIfEmpty = ({ data }) => box.classList.toggle("waiting", data.slice(1).every((line) => line.every((value) => value == null)) || !lastStep());
+  const isBlank = (line) => line.every((value) => value == null);
+  const markIfEmpty = ({ data }) => zoom || box.classList.toggle("waiting", !lastStep() || data.slice(1).every(isBlank));
 
   const plot = new uPlot(
     {

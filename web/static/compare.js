@@ -1,6 +1,6 @@
 // Overlays the curves of the runs in the table, whose rows are the legend.
 
-import { colour, lineChart, smooth, zoomTo } from "./chart.js";
+import { colour, lineChart, orNull, smooth, zoomTo } from "./chart.js";
 import { readColumns, smoothingSpan } from "./curves.js";
 import { count, number } from "./format.js";
 import { showTrouble } from "./trouble.js";
@@ -55,7 +55,7 @@ const plots = { loss: chart("loss", "Loss", styles), reward: chart("reward", "Re
 function draw() {
   const span = smoothingSpan(lastStep, slider);
   for (const [key, plot] of Object.entries(plots)) {
-    plot?.setData(uPlot.join(runs.map((run) => (run[key] ? [run.step, smooth(run[key], span)] : [[], []]))));
+    plot?.setData(uPlot.join(runs.map((run) => (run[key] ? [run.step, smooth(run[key], span).map(orNull)] : [[], []]))));
   }
 }
 draw();

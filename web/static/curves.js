@@ -1,6 +1,6 @@
 // A run's measurements, in the charts that its page lists.
 
-import { lineChart, smooth, zoomTo } from "./chart.js";
+import { extremes, lineChart, orNull, smooth, zoomTo } from "./chart.js";
 import { compact, count, gibibytes, number, percent, scientific } from "./format.js";
 
 const UNITS = {
@@ -12,12 +12,10 @@ const UNITS = {
 };
 const ONE_REWARD = "rewards.";
 
-function plotted(key, value) {
-  if (!Number.isFinite(value)) return null;
-  return key === "memory_bytes" ? value / 2 ** 30 : value;
-}
+const finite = (value) => (Number.isFinite(value) ? value : NaN);
+const scaleOf = (key) => (key === "memory_bytes" ? 2 ** -30 : 1);
 
-/** A run's measurements, as an array for the step and for each of its charts. */
+/** A run's measurements, as an array for the step and for each of its charts. Step 0 comes first, and is empty. */
 export async function readColumns(url) {
   const response = await fetch(url);
   if (!response.ok) throw new Error("The charts could not be loaded. Reload the page.");
@@ -25,8 +23,9 @@ export async function readColumns(url) {
   const numbers = new Float32Array(await response.arrayBuffer());
   const columns = {};
   keys.forEach((key, offset) => {
-    const column = (columns[key] = []);
-    for (let index = offset; index < numbers.length; index += keys.length) column.push(plotted(key, numbers[index]));
+    const column = (columns[key] = new Array(numbers.length / keys.length + 1).fill(key === "step" ? 0 : NaN));
+    const scale = scaleOf(key);
+    for (let row = 1; row < column.length; row++) column[row] = finite(numbers[(row - 1) * keys.length + offset]) * scale;
   });
   return columns;
 }
@@ -45,12 +44,12 @@ export class Curves {
     const figures = [...section.querySelectorAll("[data-chart]")];
     this.#charts = figures.map((figure, position) => {
       const { chart: key, unit, heldOut, smoothed } = figure.dataset;
-      const chart = { key, heldOut, smoothed, name: position ? "" : key, ...UNITS[unit] };
-      this.#columns[key] = [null];
+      const chart = { key, heldOut, smoothed, name: position ? "" : key, drawn: [], ...UNITS[unit] };
+      this.#columns[key] = [NaN];
       chart.plot = lineChart(figure, {
         styles: [...(smoothed ? ["faint"] : []), "main", ...(heldOut ? ["marks"] : [])],
         tick: chart.tick,
-        describe: (index) => this.#describe(chart, index ?? -1),
+        describe: (index) => this.#describe(chart, chart.drawn[index] ?? -1),
         lastStep: () => this.#columns.step.at(-1),
       });
       return chart;
@@ -60,12 +59,11 @@ export class Curves {
     this.#slider.addEventListener("input", () => this.draw());
     const reset = section.querySelector("#reset-zoom");
     reset.addEventListener("click", () => zoomTo(null));
-    document.addEventListener("zoom", ({ detail }) => (reset.disabled = !detail));
+    document.addEventListener("zoom", ({ detail }) => ((reset.disabled = !detail), this.draw()));
   }
 
   async load(url) {
-    const loaded = await readColumns(url);
-    for (const key in this.#columns) this.#columns[key] = this.#columns[key].concat(loaded[key]);
+    Object.assign(this.#columns, await readColumns(url));
   }
 
   addMetric(metric) {
@@ -73,7 +71,7 @@ export class Curves {
     this.#dropAfter(metric.step - 1);
     for (const [key, column] of Object.entries(this.#columns)) {
       const value = key.startsWith(ONE_REWARD) ? metric.rewards?.[key.slice(ONE_REWARD.length)] : metric[key];
-      column.push(plotted(key, value));
+      column.push(finite(value) * scaleOf(key));
     }
   }
 
@@ -89,11 +87,15 @@ export class Curves {
   draw() {
     const { step } = this.#columns;
     const span = smoothingSpan(step.length, this.#slider);
-    for (const { key, smoothed, heldOut, plot } of this.#charts) {
-      const lines = [this.#columns[key]];
-      if (smoothed) lines.push(smooth(lines[0], span));
-      if (heldOut) lines.push(step.map((at) => this.#evaluations.get(at)?.[heldOut] ?? null));
-      plot.setData([step, ...lines]);
+    const evaluated = [];
+    for (let at = 0; at < step.length; at++) if (this.#evaluations.has(step[at])) evaluated.push(at);
+    for (const chart of this.#charts) {
+      const values = this.#columns[chart.key];
+      chart.drawn = [...new Set([...extremes(step, values), ...(chart.heldOut ? evaluated : [])])].sort((a, b) => a - b);
+      const whole = [step, values, ...(chart.smoothed ? [smooth(values, span)] : [])];
+      const lines = whole.map((line) => chart.drawn.map((at) => orNull(line[at])));
+      if (chart.heldOut) lines.push(lines[0].map((at) => this.#evaluations.get(at)?.[chart.heldOut] ?? null));
+      chart.plot.setData(lines);
     }
   }
 
@@ -106,7 +108,7 @@ export class Curves {
   #describe({ key, name, heldOut, value }, index) {
     const step = this.#columns.step.at(index) ?? 0;
     const figures = [[name, this.#columns[key].at(index)], ["held-out", this.#evaluations.get(step)?.[heldOut]]];
-    const known = figures.filter(([, figure]) => figure != null).map(([word, figure]) => `${word} ${value(figure)}`.trim());
+    const known = figures.filter(([, figure]) => Number.isFinite(figure)).map(([word, figure]) => `${word} ${value(figure)}`.trim());
     return (name && known.length ? `Step ${count(step)}: ` : "") + known.join(", ");
   }
 }

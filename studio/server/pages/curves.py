@@ -74,7 +74,7 @@ def charts_of(run: Run) -> list[Sequence[Chart]]:
 def packed_curves(store: Store, run: Run, keys: list[str]) -> Iterator[bytes]:
     """A row of 32-bit floats for every step, with infinity for what was not measured.
 
-    At 4 bytes a value nothing needs thinning, so zooming and smoothing are exact and need no more requests.
+    The browser gets them all, so that zooming and smoothing are exact and need no more requests.
     """
     query: Select[Any] = Select(*(func.coalesce(_column(key), math.inf) for key in keys))
     query = query.where(METRICS.c.run_id == run.id).order_by(METRICS.c.event_id)

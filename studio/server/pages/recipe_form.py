@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from ...cluster import ONLY_FOR, Cluster
-from ...recipe import Recipe, RecipeError, _explain, parse_recipe
+from ...recipe import Recipe, RecipeError, explain, parse_recipe
 from ...rewards.reward import Reward
 from . import reward_form
 
@@ -211,9 +211,7 @@ def _cluster_problems(values: Mapping[str, str]) -> dict[str, str]:
     try:
         Cluster.model_validate(_cluster(values))
     except ValidationError as error:
-        explained = (
-            _explain({**mistake, "loc": mistake["loc"] or ("target",)}) for mistake in error.errors()
-        )
+        explained = (explain({**mistake, "loc": mistake["loc"] or ("target",)}) for mistake in error.errors())
         return {CLUSTER + name: problem for name, problem in explained}
     return {}
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...errors import InputError
-from ...recipe import _explain
+from ...recipe import explain
 from ...rewards.catalog import BUILT_INS, STARTER_CODE, STARTER_NAME, check_rewards
 from ...rewards.reward import Reward
 
@@ -73,7 +73,7 @@ def problems_in(entries: list[Entry]) -> dict[str, str]:
             rewards.append(Reward.model_validate(settings_of(entry)))
             check_rewards([rewards[-1].model_copy(update={"weight": 1})], has_answers=True)
         except ValidationError as error:
-            field, problem = _explain(error.errors()[0])
+            field, problem = explain(error.errors()[0])
             problems[key] = f"{TITLES[field]}: {problem}"
         except InputError as error:
             problems[key] = str(error)
