@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from importlib.resources import files
 
-import yaml
-
 from .recipe import Recipe, parse_recipe
+from .recipe_file import read_yaml
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class Preset:
 
 def _read(name: str, text: str) -> Preset:
     title, summary = (line.removeprefix("# ") for line in text.splitlines()[:2])
-    return Preset(name, title, summary, parse_recipe(yaml.safe_load(text)))
+    return Preset(name, title, summary, parse_recipe(read_yaml(text)))
 
 
 _FOUND = [

@@ -1,8 +1,8 @@
 """The Recipe: everything a user says about a run. The form, YAML, the API and the worker all use it."""
 
 import difflib
+import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
@@ -30,7 +30,13 @@ Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max
 # A constraint also makes pydantic refuse text that is not valid Unicode, which JSON can carry.
 Template = Annotated[str, StringConstraints(max_length=1_000_000)]
 
-MAX_RECIPE_BYTES = 1_000_000
+_PLAIN_WORDS = {
+    "int_parsing": "Give a whole number, in digits alone.",
+    "int_from_float": "Give a whole number, in digits alone.",
+    "float_parsing": "Give a number, written like 3, 0.05 or 2e-4.",
+    "bool_parsing": "Give true or false.",
+    "list_type": "Give a list, as in [first, second].",
+}
 
 
 class Recipe(BaseModel):
@@ -319,6 +325,24 @@ class Recipe(BaseModel):
             return {**values, "task": "grpo"}
         return values
 
+    @field_validator(
+        *(
+            "task",
+            "train_on",
+            "method",
+            "schedule",
+            "optimizer",
+            "engine",
+            "precision",
+            "parallelism",
+            "sampler",
+        ),
+        mode="before",
+    )
+    @classmethod
+    def _in_any_case(cls, choice: object) -> object:
+        return choice.lower() if isinstance(choice, str) else choice
+
     @field_validator("keep_best", "early_stopping")
     @classmethod
     def _has_rows_to_go_by(cls, wanted: object, others: ValidationInfo) -> object:
@@ -344,50 +368,24 @@ def parse_recipe(values: Mapping[str, Any]) -> Recipe:
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
-        raise RecipeError(dict(map(_explain, error.errors()))) from None
+        raise RecipeError(dict(map(explain, error.errors()))) from None
 
 
-def _explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
-    field = str(mistake["loc"][0]) if mistake["loc"] else "recipe"
+def explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
+    """The setting that one of pydantic's errors is in, and the problem in plain words."""
+    field, *inside = [part for part in mistake["loc"] if isinstance(part, str)] or ["recipe"]
+    name = inside[-1] if inside else field
+    nested: dict[str, type[BaseModel]] = {"cluster": Cluster, "rewards": Reward}
+    known = (nested.get(field, Recipe) if inside else Recipe).model_fields
     if mistake["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(field, list(Recipe.model_fields), n=1)
-        return field, "There is no such setting. " + (f"Did you mean {near[0]}?" if near else "Remove it.")
-    if mistake["type"] == "missing":
-        return field, f"This is required. {Recipe.model_fields[field].description}"
-    if mistake["type"] == "string_type" and isinstance(mistake["input"], dict):
-        return field, 'Put the text in quotes, as in "{column}": YAML reads bare braces as a mapping.'
-    if mistake["type"] in ("int_parsing", "int_from_float"):
-        return field, "Give a whole number, in digits alone."
-    if mistake["type"] == "float_parsing":
-        return field, "Give a number, written like 3, 0.05 or 2e-4."
-    return field, mistake["msg"].removeprefix("Value error, ") + "."
-
-
-def load_recipe(path: Path) -> Recipe:
-    return locate_files(parse_recipe(read_settings(path)), path)
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_RECIPE_BYTES:
-            raise InputError(f"{path} is over 1 MB, too large for a recipe. Name the data under `dataset:`.")
-        values = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}\nCorrect that line, in UTF-8.") from None
-    if not isinstance(values, dict):
-        raise InputError(
-            f"{path} holds no settings. A recipe needs the lines `model: ...` and `dataset: ...`."
+        near = difflib.get_close_matches(re.sub(r"[ -]", "_", name.lower()), list(known), n=1)
+        problem = "There is no such setting. " + (f"Did you mean {near[0]}?" if near else "Remove it.")
+    elif mistake["type"] == "missing":
+        problem = (
+            f"This is required. {known[name].description or ''}" if name in known else "This is required."
         )
-    return values
-
-
-def locate_files(recipe: Recipe, path: Path) -> Recipe:
-    """Paths in a recipe are looked for beside its file, then in the working directory."""
-    located = {}
-    for field in ("model", "dataset", "eval_dataset"):
-        if name := getattr(recipe, field):
-            places = (folder / Path(name).expanduser() for folder in (path.parent, Path.cwd()))
-            located[field] = next((str(place.resolve()) for place in places if place.exists()), name)
-    return recipe.model_copy(update=located)
+    elif mistake["type"] == "string_type" and isinstance(mistake["input"], dict):
+        problem = 'Put the text in quotes, as in "{column}": YAML reads bare braces as a mapping.'
+    else:
+        problem = _PLAIN_WORDS.get(mistake["type"], mistake["msg"].removeprefix("Value error, ") + ".")
+    return field, (f"{name}: {problem}" if inside else problem).strip()

@@ -8,7 +8,8 @@ import yaml
 from ..errors import InputError, TuneloftError
 from ..jobs import runs, states, sweeps
 from ..jobs.views import RunView
-from ..recipe import Recipe, locate_files, parse_recipe, read_settings
+from ..recipe import Recipe, parse_recipe
+from ..recipe_file import locate_files, read_settings, read_yaml
 from ..store.database import Store
 from ..store.tables import Run, Status
 from ..units import duration
@@ -61,7 +62,7 @@ def _parse(changes: list[str]) -> dict[str, Any]:
         try:
             # Templates and names are taken as typed: YAML would read {text} as a mapping.
             is_text = setting in ("name", "system", "prompt", "answer")
-            parsed[setting] = value if is_text else yaml.safe_load(value)
+            parsed[setting] = value if is_text else read_yaml(value)
         except (yaml.YAMLError, RecursionError):
             raise InputError(f"--set {change} cannot be read. Write the value as a recipe has it.") from None
     return parsed
@@ -100,6 +101,7 @@ def describe(run: Run) -> str:
         parts.append(f"step {run.step:,} of {run.total_steps:,}")
     if run.started_at and run.ended_at:
         parts.append(f"after {duration((run.ended_at - run.started_at).total_seconds())}")
-    losses = {"loss": run.loss, "held-out loss": run.held_out_loss}
+    # GRPO's loss says nothing of how well it has learnt.
+    losses = {} if run.recipe.task == "grpo" else {"loss": run.loss, "held-out loss": run.held_out_loss}
     parts += [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
     return ", ".join(parts) + "."

@@ -85,7 +85,12 @@ def write_export(
 def base_folder(manifest: Manifest, progress: Progress) -> Path:
     if any(manifest.base.path.glob(WEIGHTS)):
         return manifest.base.path
-    # The download cache has been cleared since the run. The commit brings the same files back.
+    if manifest.base.commit is None:
+        raise InputError(
+            f"The run's base model is no longer in {manifest.base.path}. Put it back there, or link that "
+            "path to where it is now."
+        )
+    # The download cache was cleared, or the run restored elsewhere. The commit brings the same files back.
     found = find_model(manifest.base.name, manifest.base.commit)
     download_weights(found, progress)
     return found.snapshot.path

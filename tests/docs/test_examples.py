@@ -13,6 +13,7 @@ from studio_process import end_workers
 from tuneloft import cli
 from tuneloft.jobs import launcher
 from tuneloft.recipe import parse_recipe
+from tuneloft.recipe_file import read_yaml
 
 ROWS = "question,answer,text,category\n" + "".join(f"Twice {n}?,{2 * n},Row {n},even\n" for n in range(40))
 # What a fragment of a recipe is added to.
@@ -57,7 +58,7 @@ def tuneloft(tmp_path, monkeypatch, capsys):
 
 
 def write_recipe(file, text="{}", **changes):
-    values = BASE | yaml.safe_load(text)
+    values = BASE | read_yaml(text)
     if not values["dataset"].startswith("sample:"):
         values["dataset"] = BASE["dataset"]
     # The stand-in takes its script from `system`.
@@ -68,7 +69,7 @@ def write_recipe(file, text="{}", **changes):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_trains(name, tuneloft):
-    settings = BASE | yaml.safe_load(RECIPES[name])
+    settings = BASE | read_yaml(RECIPES[name])
     parse_recipe({setting: value for setting, value in settings.items() if setting != "sweep"})
 
     on_one_device = {"cluster": None, "processes": 1, "parallelism": "auto", "sampler": "auto"}

@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 from export_tools import run_job
+from tiny_models import SMOL
 from worker_jobs import Job, in_process
 
+from tuneloft.errors import InputError
 from tuneloft.job_folder import ExportSpec
 from tuneloft.worker.files import editing
 from tuneloft.worker.manifest import Manifest
@@ -67,3 +69,15 @@ def test_the_end_of_turn_is_learnt_and_reaches_both_merged_matrices(trained, tri
     for probe in Manifest.load(trained.folder.result).probes:
         assert probe.candidates[-1][-1] == END_OF_TURN
         assert probe.base[-1][-1] < -8 < -2 < probe.trained[-1][-1]
+
+
+def test_a_base_that_has_moved_is_found_by_its_commit_or_named(trained, smol, tmp_path):
+    from tuneloft.worker.exporting import base_folder
+
+    manifest = Manifest.load(trained.folder.result)
+    manifest.base.path = tmp_path / "gone"
+    with pytest.raises(InputError, match=r"no longer in .*gone"):
+        base_folder(manifest, print)
+
+    manifest.base.name, manifest.base.commit = SMOL, smol.name
+    assert base_folder(manifest, print) == smol
