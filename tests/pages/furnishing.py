@@ -72,7 +72,10 @@ def furnish(studio, prefix=""):
     client.post(f"{grpo_draft}/rewards/own", data={"use-length": "on"})
     client.post(f"{grpo_draft}/settings", data={"cluster_target": "slurm", "seed": "1"})
     return {
-        **{name: f"/{name}" for name in ("datasets", "adapters", "playground", "hardware", "nowhere")},
+        **{
+            name: f"/{name}"
+            for name in ("datasets", "adapters", "playground", "hardware", "storage", "nowhere")
+        },
         **{step: f"{draft}/{step}" for step in ("source", "data", "model", "review", "sweep")},
         **{step: f"{grpo_draft}/{step}" for step in ("rewards", "settings")},
         **{name: f"/runs/{run}/{name}" for name in ("answers", "score")},

@@ -10,6 +10,7 @@ from studio_process import wait_until
 from tuneloft import catalog
 from tuneloft.cluster import Cluster
 from tuneloft.hardware.device import Device
+from tuneloft.presets import PRESETS
 from tuneloft.recipe import Recipe
 from tuneloft.server.pages import recipe_form
 
@@ -148,6 +149,21 @@ def test_a_cluster_is_checked_by_field_and_keeps_only_its_own_settings(client, d
     review = wait_until(lambda: 'id="plan"' in (text := client.get(f"{draft}/review").text) and text)
     assert "The plan for 16 ×" in review and "cannot start from here" in review
     assert f"{draft}/start" not in review
+
+
+def test_every_preset_survives_the_form():
+    for preset in PRESETS.values():
+        assert recipe_form.to_recipe(recipe_form.to_form(preset.recipe.model_dump())) == preset.recipe
+
+
+def test_a_preset_fills_every_step(client, draft):
+    filled = client.post(f"{draft}/preset", data={"preset": "play-2048-gpt-oss"}).url.path.removesuffix(
+        "/data"
+    )
+    wait_until(lambda: 'name="use-play_2048" checked' in client.get(f"{filled}/rewards").text)
+    settings = client.get(f"{filled}/settings").text
+    assert "model: openai/gpt-oss-20b" in settings and "num_generations: 4" in settings
+    assert "gpt-oss" not in client.get(f"{draft}/settings").text
 
 
 def test_a_sample_of_prompts_brings_its_reward(client, draft):

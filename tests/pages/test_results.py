@@ -165,3 +165,22 @@ def test_the_playground_says_when_training_has_the_device(page, studio, run):
     expect(page.locator("#busy")).to_contain_text("needed to train Greedy")
     studio.client.post(f"/api/runs/{busy}/stop")
     expect(page.locator("#busy")).to_be_hidden()
+
+
+def test_hardware_follows_the_queue_and_storage_frees_only_what_is_idle(page, studio):
+    done = finish_scripted(studio, name="Done", keep_checkpoints=1)
+    page.goto("/hardware")
+    busy = start_scripted(studio, {"hold_at": 1}, name="Busy")
+    expect(page.locator(".devices")).to_contain_text("Training Busy")
+
+    follow(page, "Storage")
+    expect(page.get_by_role("row", name="Busy")).to_contain_text("In use")
+    checkpoints = studio.home / "jobs" / done / "checkpoints"
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    press(page, "Free Checkpoints of Done")
+    assert checkpoints.exists()
+    page.once("dialog", lambda dialog: dialog.accept())
+    press(page, "Free Checkpoints of Done")
+    expect(page.get_by_role("row", name="Checkpoints of Done")).to_have_count(0)
+    assert not checkpoints.exists() and studio.run(done)["status"] == "finished"
+    studio.client.post(f"/api/runs/{busy}/stop")

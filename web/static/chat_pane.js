@@ -25,6 +25,7 @@ function ending({ finish_reason, completion_tokens: tokens, seconds }) {
 export class ChatPane {
   #log;
   #address;
+  #frame = null;
   // Only exchanges that got an answer, so that roles always alternate.
   #messages = [];
 
@@ -88,11 +89,17 @@ export class ChatPane {
     return this.#log.appendChild(line);
   }
 
-  /** Keeps the end in view, unless the reader has scrolled back. */
+  /** Keeps the end in view, unless the reader has scrolled back. Measuring at every token would freeze the page. */
   #following(change) {
     const log = this.#log;
-    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 30;
+    if (!this.#frame) {
+      const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 30;
+      this.#frame = requestAnimationFrame(() => {
+        this.#frame = null;
+        log.normalize();
+        if (atEnd) log.scrollTop = log.scrollHeight;
+      });
+    }
     change();
-    if (atEnd) log.scrollTop = log.scrollHeight;
   }
 }

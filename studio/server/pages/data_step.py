@@ -9,11 +9,12 @@ from ...data.samples import SAMPLES, find_sample
 from ...data.table import TableFolder
 from ...errors import ConflictError, InputError
 from ...jobs import datasets
+from ...presets import PRESETS
 from ...store.database import Store
 from ...store.tables import Dataset
 from ..dependencies import MAX_UPLOAD_BYTES, TheStore
 from .datasets import open_table
-from .drafts import Draft, TheDraft, editing, save_values
+from .drafts import Draft, TheDraft, create_draft, editing, save_values
 from .recipe_form import MAPPING, as_text, form_fields, to_form
 from .rendering import Posted, from_htmx, redirect, render
 
@@ -37,6 +38,7 @@ def _show_sources(request: Request, store: Store, draft: Draft, problems: dict[s
         problems=problems,
         chosen=draft.dataset(store),
         samples=SAMPLES,
+        presets=PRESETS.values(),
         datasets=datasets.list_datasets(store),
     )
 
@@ -50,10 +52,22 @@ def upload(request: Request, store: TheStore, draft: TheDraft, file: UploadFile)
 def choose_known(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
     source = posted.get("source", "")
     dataset, sample = datasets.add_dataset(store, source), find_sample(source)
-    if sample and sample.rewards:
+    if sample:
+        task = "grpo" if sample.rewards else None
         with editing(store, draft) as draft:
-            draft.values |= to_form({**dict.fromkeys(MAPPING), "task": "grpo", "rewards": sample.rewards})
+            draft.values |= to_form({**dict.fromkeys(MAPPING), "task": task, "rewards": sample.rewards})
             draft.mapped = dataset.id
+    return _use(request, store, draft, dataset)
+
+
+@router.post("/preset")
+def choose_preset(request: Request, store: TheStore, posted: Posted) -> Response:
+    """In a draft of its own, so that Back finds what was entered before."""
+    if (preset := PRESETS.get(posted.get("preset", ""))) is None:
+        raise InputError("There is no such example. Choose one from the list.")
+    recipe = preset.recipe
+    dataset = datasets.add_dataset(store, recipe.dataset, recipe.dataset_config, recipe.dataset_split)
+    draft = create_draft(store, to_form(recipe.model_dump() | {"dataset": dataset.id}))
     return _use(request, store, draft, dataset)
 
 
@@ -116,7 +130,8 @@ def change_mapping(request: Request, store: TheStore, draft: TheDraft, posted: P
 
 def _first_mapping(table: TableFolder, draft: Draft) -> dict[str, str]:
     """Templates written for an earlier file are kept if they fit this one, such as a corrected copy."""
-    if draft.values.get("prompt") and not preview_of(table, draft.values).error:
+    chosen = draft.values.get("prompt") or draft.values.get("task") == "grpo"
+    if chosen and not preview_of(table, draft.values).error:
         return {}
     unaided = preview_of(table, {})
     proposal = unaided.proposal or Mapping(task="dpo" if unaided.task == "dpo" else None)

@@ -3,9 +3,9 @@
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
-from ...jobs import cards
+from ...jobs import cards, storage
 from ..dependencies import TheStore
-from .rendering import render
+from .rendering import Offset, redirect, render
 
 router = APIRouter()
 
@@ -13,3 +13,14 @@ router = APIRouter()
 @router.get("/hardware")
 def show_hardware(request: Request, store: TheStore) -> Response:
     return render(request, "machine/hardware.html", uses=cards.hardware(store))
+
+
+@router.get("/storage")
+def show_storage(request: Request, store: TheStore, offset: Offset = 0) -> Response:
+    return render(request, "machine/storage.html", usage=storage.usage(store), offset=offset)
+
+
+@router.post("/storage/{key}/free")
+def free(request: Request, store: TheStore, key: str) -> Response:
+    storage.free(store, key)
+    return redirect(request, "/storage")
