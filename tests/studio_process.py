@@ -16,10 +16,17 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 TOKEN = "token-for-tests"
 TUNELOFT = [sys.executable, "-m", "tuneloft"]
 ENDED = ("finished", "stopped", "failed")
+
+
+def slow(test):
+    """For tests that take minutes."""
+    asked_for = pytest.mark.skipif("TEST_SLOW" not in os.environ, reason="set TEST_SLOW=1")
+    return pytest.mark.timeout(1800)(asked_for(test))
 
 
 def wait_until(condition, seconds=120):
@@ -43,13 +50,19 @@ def environment_for(home, **more):
     return {**inherited, "TUNELOFT_HOME": str(home), "TUNELOFT_TOKEN": TOKEN, **more}
 
 
+def workers_of(home):
+    """With whatever they started."""
+    jobs = (
+        (one, (one.info["environ"] or {}).get("TUNELOFT_JOB")) for one in psutil.process_iter(["environ"])
+    )
+    return [process for process, job in jobs if job and Path(job).is_relative_to(Path(home).resolve())]
+
+
 def end_workers(home):
     """Workers outlive their server, but must not outlive a test."""
-    for process in psutil.process_iter(["environ"]):
-        job = (process.info["environ"] or {}).get("TUNELOFT_JOB")
-        if job and Path(job).is_relative_to(Path(home).resolve()):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+    for process in workers_of(home):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 class StudioProcess:

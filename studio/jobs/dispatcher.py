@@ -88,7 +88,8 @@ class Dispatcher:
     def _dispatch(self) -> None:
         jobs = self._active_jobs()
         if launched := [job for job in jobs if job.launched_at]:
-            for job in launched:
+            # Those that have gone first: on a full disk, nothing can be stored until they are cleared up.
+            for job in sorted(launched, key=self._is_alive):
                 self._supervise(job)
             jobs = self._active_jobs()
         if importing := [job for job in jobs if isinstance(job, DataUser) and job.stage == "import"]:
@@ -117,6 +118,7 @@ class Dispatcher:
                 return
             if states.on_cluster(job):
                 self._attendant.claim(job)
+            follower.rewind_to_files(self._store, job)
             states.claim(session, job, given)
         folder = self._store.folder(job)
         try:
@@ -150,18 +152,19 @@ class Dispatcher:
     def _supervise(self, job: Job) -> None:
         if states.on_cluster(job):
             if ended := self._attendant.attend(job):
-                self._conclude(ended)
+                self._conclude(ended, stages.drop_half_written(self._store.folder(job)))
             return
         folder = self._store.folder(job)
         if job.pid is None and (found := self._launcher.find(folder)):
             job = self._remember(job, found)
         # Asked before reading, so that a dead worker's last event is never missed.
-        alive = self._is_alive(job)
-        job = follower.follow(self._store, job)
-        if not alive:
+        if not self._is_alive(job):
             self._launcher.kill(folder)
-            self._conclude(job)
-        elif job.kill_at is not None:
+            disk_was_full = stages.drop_half_written(folder)
+            self._conclude(follower.follow(self._store, job), disk_was_full)
+            return
+        job = follower.follow(self._store, job)
+        if job.kill_at is not None:
             if now() > job.kill_at:
                 self._launcher.kill(folder)
         elif job.stopping or job.ending:
@@ -180,7 +183,7 @@ class Dispatcher:
                 TIME_TO_CHECKPOINT if saving else TIME_TO_EXIT
             )
 
-    def _conclude(self, job: Job) -> None:
+    def _conclude(self, job: Job, disk_was_full: bool) -> None:
         match job.ending:
             case {"kind": "finished", "result": result}:
                 try:
@@ -189,6 +192,11 @@ class Dispatcher:
                     self._end(job, Status.failed, f"The job's result could not be read: {error}")
                 else:
                     self._tidy(job)
+            # A worker may have had no room to say so, and libraries say it in words of their own.
+            case None | {"kind": "failed", "bad_input": False} if disk_was_full:
+                again = "resume the run" if isinstance(job, Run) else "try again"
+                problem = f"The disk that holds {self._store.home.jobs} is full. Free some space and {again}."
+                self._end(job, Status.failed, problem)
             case {"kind": "failed", "message": message, "bad_input": bad_input}:
                 self._end(job, Status.failed, message, bad_input)
             case _ if states.on_cluster(job) and job.cluster_job and job.cluster_job.cancelled:

@@ -22,6 +22,12 @@ def sizes(folder: JobFolder) -> tuple[int, int]:
     return _size(folder.events), _size(folder.log)
 
 
+def rewind_to_files(store: Store, job: Job) -> None:
+    """Before a launch. A power cut can take the end off files that were already followed."""
+    events, log = sizes(store.folder(job))
+    job.events_offset, job.log_offset = min(job.events_offset, events), min(job.log_offset, log)
+
+
 def follow(store: Store, job: AnyJob) -> AnyJob:
     """Catch up with the job's folder. The offsets move in the transaction that stores what was read."""
     folder = store.folder(job)

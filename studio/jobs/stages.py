@@ -16,6 +16,7 @@ from ..job_folder import (
     ExportSpec,
     FetchSpec,
     ImportSpec,
+    JobFolder,
     PrepareSpec,
     PushSpec,
     Quantisation,
@@ -49,6 +50,7 @@ from .exports import get_export
 from .runs import get_run, weights_folder
 
 RUNS_THAT_CORRECT_ESTIMATES = 5
+FULL_BELOW_BYTES = 2**20
 
 
 def spec_for(store: Store, job: Job) -> Spec:
@@ -205,6 +207,14 @@ def _store_adapter(store: Store, run: Run) -> None:
             where = store.folder(run).result
             text = f"The adapter could not be copied into the database, so it stays in {where}. {error}"
             states.warn(session, session.get_one(Run, run.id), text)
+
+
+def drop_half_written(folder: JobFolder) -> bool:
+    """Once a worker has gone. Tells whether the disk was full, in which case the database needs the room."""
+    was_full = folder.path.exists() and shutil.disk_usage(folder.path).free < FULL_BELOW_BYTES
+    for path in (folder.checkpoints / "unfinished", folder.path / "work"):
+        shutil.rmtree(path, ignore_errors=True)
+    return was_full
 
 
 def tidy(store: Store, session: Session, job: Job) -> None:

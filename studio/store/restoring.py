@@ -173,7 +173,7 @@ def _add_run(store: Store, backup: Store, old: Session, run: Run) -> bool:
                 _move(source.result, folder.result)
             return False
         _move(source.path, folder.path)
-        values = _at_rest(run) | {"start_key": None}
+        values: dict[str, Any] = {**_at_rest(run), "start_key": None}
         values["log_offset"] = folder.log.stat().st_size if folder.log.exists() else 0
         if run.status != Status.finished:
             # Its tokens and checkpoints are not in the backup.

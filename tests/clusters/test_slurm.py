@@ -6,8 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import stand_ins
 from cluster_studio import ClusterStudio
-from studio_process import wait_until
+from studio_process import StudioProcess, slow, wait_until
 
 LOCAL_SLURM = Path(__file__).parents[2] / "scripts" / "local-slurm"
 pytestmark = pytest.mark.skipif(
@@ -139,3 +140,40 @@ def test_a_script_submitted_by_hand_is_followed_unless_it_was_withdrawn(studio, 
     studio.ask(id, "resume")
     slurm("sbatch", wait_until(lambda: next(studio.folder(id).glob("*.sbatch"), None)))
     assert studio.has_one_whole_curve(id)
+
+
+@slow
+def test_slurms_own_clock_requeues_a_run_turn_after_turn(studio):
+    id = studio.start_run({"seconds": 25}, time_limit_minutes=2)
+
+    run = studio.wait_for_run(id, seconds=600)
+
+    assert studio.has_one_whole_curve(id)
+    assert (studio.folder(id) / "worker.log").read_text().count("Training from step") > 1
+    assert not any("attempt" in note["text"] for note in run["notes"])
+
+
+@slow
+def test_real_workers_on_two_nodes_are_requeued_and_match_one_process(slurm, tiny_model, tmp_path):
+    (tmp_path / "doubles.csv").write_text(stand_ins.ROWS)
+    recipe = {
+        "model": str(tiny_model),
+        "dataset": str(tmp_path / "doubles.csv"),
+        "max_steps": 60,
+        "batch_size": 4,
+    }
+    with StudioProcess(tmp_path / "home", environment={"SLURM_CONF": slurm.conf}) as studio:
+
+        def losses(id):
+            assert studio.wait_for_run(id, seconds=900)["verdict"], studio.run(id)["error"]
+            return [row["loss"] for row in studio.client.get(f"/api/runs/{id}/metrics").json()]
+
+        cluster = {"target": "slurm", "nodes": 2, "card": "cpu"}
+        id = studio.client.post("/api/runs", json={**recipe, "cluster": cluster}).json()["id"]
+        job = studio.wait_for_run(id, lambda run: run["step"], 900)["cluster_job"]["id"]
+        slurm("scancel", "--batch", "--signal=USR1", job)
+
+        on_two_nodes = losses(id)
+        assert "Restarts=1" in slurm("scontrol", "show", "job", job)
+        alone = losses(studio.client.post("/api/runs", json=recipe).json()["id"])
+        assert on_two_nodes == pytest.approx(alone, abs=1e-3)

@@ -3,6 +3,8 @@
 A test scripts it with JSON in the recipe's `system` field:
 
 hold_at      wait after this step (or in "prepare" or "export") until the file `go` is in the folder
+seconds      take this long over each step
+save_at      start on a checkpoint of `bytes` after this step
 vanish_at    die without an event after this step, at every launch
 deaf         ignore requests to stop
 helper       start a process that would outlive the worker
@@ -84,6 +86,12 @@ def prepare(recipe, script):
     return emit("finished", result=prepared)
 
 
+def save(step):
+    (folder / "checkpoint.new").write_text(str(step))
+    (folder / "checkpoint.new").replace(folder / "checkpoint")
+    emit("checkpoint", step=step)
+
+
 def train(recipe, script):
     meet_the_other_ranks()
     checkpoint, total = folder / "checkpoint", recipe["max_steps"] or 6
@@ -103,14 +111,16 @@ def train(recipe, script):
             sample = {"row": 1, "prompt": "What is 1 doubled?", "reference": "2", "answer": f"Try {step}"}
             emit("samples", step=step, samples=[sample])
         if step % (recipe["checkpoint_steps"] or total + 1) == 0:
-            checkpoint.write_text(str(step))
-            emit("checkpoint", step=step)
+            save(step)
+        if script.get("save_at") == step:
+            (folder / "checkpoints" / "unfinished").mkdir(parents=True)
+            (folder / "checkpoints" / "unfinished" / "weights").write_bytes(bytes(script["bytes"]))
+        time.sleep(script.get("seconds", 0))
         if script.get("vanish_at") == step:
             os.kill(os.getpid(), signal.SIGKILL)
         hold(script, step)
         if told_to_stop():
-            checkpoint.write_text(str(step))
-            emit("checkpoint", step=step)
+            save(step)
             return emit("stopped")
     write_result(script)
     method = "full" if recipe["method"] == "full" else "lora"
@@ -147,7 +157,7 @@ def judge(answered):
 
 
 def write_result(script):
-    (folder / "result" / "tokenizer").mkdir(parents=True)
+    (folder / "result" / "tokenizer").mkdir(parents=True, exist_ok=True)
     (folder / "result" / "weights").write_bytes(random.Random(0).randbytes(script.get("bytes", 100)))
     (folder / "result" / "script.json").write_text(json.dumps(script))
     (folder / "result" / "tokenizer" / "empty").touch()
