@@ -284,6 +284,55 @@ def completions(
 
 
 @app.command()
+def submission(run: RunName, as_json: AsJson = False) -> None:
+    """Print a cluster run's sbatch script or TrainJob manifest."""
+    from .terminal import machine
+
+    machine.show_submission(run, as_json)
+
+
+@app.command()
+def hardware(as_json: AsJson = False) -> None:
+    """List the devices, their free memory, and the job that has each."""
+    from .terminal import machine
+
+    machine.show_hardware(as_json)
+
+
+@app.command()
+def storage(
+    free: Annotated[str | None, Option(metavar="KEY", help="Delete the item with this key first.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List what takes space on the disks."""
+    from .terminal import machine
+
+    machine.show_storage(free, as_json)
+
+
+@app.command()
+def backup(
+    file: Annotated[Path, Argument(metavar="FILE", help="A new file, or an earlier backup to replace.")],
+    weights: Annotated[bool, Option("--weights", help="Include fully tuned models.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write every run, adapter and dataset to one file."""
+    from .terminal import machine
+
+    machine.back_up(file, weights, as_json)
+
+
+@app.command()
+def restore(
+    file: Annotated[Path, Argument(metavar="FILE", help="A backup.")], as_json: AsJson = False
+) -> None:
+    """Add a backup's runs, adapters and datasets to this studio."""
+    from .terminal import machine
+
+    machine.restore(file, as_json)
+
+
+@app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Show the hardware and versions, and what to fix."""
     from .terminal import diagnosis

@@ -1,37 +1,24 @@
 """The JSON API. Each route parses, calls an operation in `jobs`, and shows the result."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from fastapi import APIRouter, Body, Header, Query, Request, UploadFile
+from fastapi import APIRouter, Body, Query, Request, UploadFile
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
-from pydantic import BaseModel, WithJsonSchema
-from sse_starlette import EventSourceResponse
+from pydantic import BaseModel
 
 from .. import __version__
-from ..jobs import datasets, hub_token, previews, runs, states, sweeps
+from ..jobs import datasets, hub_token, previews, runs, sweeps
 from ..jobs.views import DatasetView, MetricView, PreviewView, RunView
-from ..recipe import Name, Recipe, RecipeError, parse_recipe
+from ..recipe import Name, RecipeError, parse_recipe
 from ..store.database import Store
-from ..store.tables import Dataset, Job, Run, RunSummary
+from ..store.tables import Run, RunSummary
 from .dependencies import MAX_UPLOAD_BYTES, TheStore
 from .failures import Failure
-from .streams import Feed
+from .parameters import LARGEST, Changes, Count, EventId, RecipeBody, StartKey
+from .streams import STREAM, feed_of, stream
 
 router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
-
-# Parsed by `parse_recipe`, so that mistakes are explained as they are for a YAML file.
-RecipeValues = Annotated[dict[str, Any], WithJsonSchema(Recipe.model_json_schema())]
-RecipeBody = Annotated[RecipeValues, Body()]
-Changes = Annotated[dict[str, Any] | None, Body(description="Recipe fields to change.")]
-StartKey = Annotated[str | None, Header(alias="Idempotency-Key", max_length=200)]
-LARGEST = 2**53
-EventId = Annotated[int | None, Header(alias="Last-Event-ID", ge=0, le=LARGEST)]
-Count = Annotated[int, Query(ge=0, le=LARGEST)]
-STREAM: dict[int | str, dict[str, Any]] = {
-    200: {"content": {"text/event-stream": {}}},
-    204: {"description": "The job has ended, and nothing is left to send."},
-}
 
 
 @router.get("/health")
@@ -50,7 +37,7 @@ async def upload_dataset(
     request: Request, store: TheStore, file: UploadFile, wait: bool = True
 ) -> DatasetView:
     dataset = await run_in_threadpool(datasets.upload_dataset, store, file.filename or "", file.file)
-    return await _imported(request, store, dataset) if wait else DatasetView.of(dataset)
+    return DatasetView.of(await feed_of(request).finished(dataset) if wait else dataset)
 
 
 @router.post("/datasets/import")
@@ -58,14 +45,7 @@ async def import_dataset(
     request: Request, store: TheStore, body: DatasetSource, wait: bool = True
 ) -> DatasetView:
     dataset = await run_in_threadpool(datasets.add_dataset, store, body.source, body.config, body.split)
-    return await _imported(request, store, dataset) if wait else DatasetView.of(dataset)
-
-
-async def _imported(request: Request, store: Store, dataset: Dataset) -> DatasetView:
-    await feed_of(request).until_ended(dataset)
-    dataset = await run_in_threadpool(datasets.get_dataset, store, dataset.id)
-    states.raise_unless_finished(dataset)
-    return DatasetView.of(dataset)
+    return DatasetView.of(await feed_of(request).finished(dataset) if wait else dataset)
 
 
 @router.get("/datasets")
@@ -93,11 +73,7 @@ async def plan(
     request: Request, store: TheStore, recipe: RecipeBody, card: str | None = None, wait: bool = True
 ) -> PreviewView:
     preview = await run_in_threadpool(previews.start_preview, store, parse_recipe(recipe), card, fresh=True)
-    if wait:
-        await feed_of(request).until_ended(preview)
-        preview = await run_in_threadpool(previews.get_preview, store, preview.id)
-        states.raise_unless_finished(preview)
-    return PreviewView.of(preview)
+    return PreviewView.of(await feed_of(request).finished(preview) if wait else preview)
 
 
 @router.get("/plans/{id}")
@@ -144,18 +120,6 @@ def run_events(
     request: Request, store: TheStore, id: str, last: EventId = None, after: Count = 0
 ) -> Response:
     return stream(request, runs.get_run(store, id), after if last is None else last)
-
-
-def stream(request: Request, job: Job, after: int) -> Response:
-    if not job.active and after >= job.last_event_id:
-        # The one answer after which a browser does not connect again.
-        return Response(status_code=204)
-    return EventSourceResponse(feed_of(request).events(job, after), sep="\n")
-
-
-def feed_of(request: Request) -> Feed:
-    feed: Feed = request.app.state.feed
-    return feed
 
 
 @router.post("/runs/{id}/stop")

@@ -11,7 +11,7 @@ from fastapi.staticfiles import StaticFiles
 from .. import __version__
 from ..jobs.dispatcher import Dispatcher
 from ..store.database import Store
-from . import api, chat_api, exports_api, openai_api, pages, results_api, rewards_api
+from . import api, chat_api, exports_api, machine_api, openai_api, pages, results_api, rewards_api
 from .access import AccessControl
 from .failures import BodyLimit, translate_errors
 from .streams import Feed
@@ -38,7 +38,7 @@ def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
         redoc_url=None,
     )
     app.state.store = store
-    for routes in (api, results_api, rewards_api, exports_api, chat_api, openai_api):
+    for routes in (api, results_api, rewards_api, exports_api, machine_api, chat_api, openai_api):
         app.include_router(routes.router)
     app.include_router(pages.router, include_in_schema=False)
     for name in ("static", "vendor"):

@@ -12,13 +12,12 @@ from ..jobs import chat, chat_client
 from ..recipe import Name
 from ..store.database import Store
 from .dependencies import TheStore
+from .downloads import UNBUFFERED
 from .failures import Failure
 
 router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
 
 JSON_LINES = "application/x-ndjson"
-# Or nginx would hold the answer back until it is whole.
-UNBUFFERED = {"X-Accel-Buffering": "no"}
 
 
 class ChatRequest(Conversation):

@@ -1,17 +1,28 @@
-"""Sends a zip that is made as it is read, whole or from where an earlier download broke off."""
+"""Sends a file, or a zip that is made as it is read: whole, or from where an earlier download broke off."""
 
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from urllib.parse import quote
 
 from fastapi import Request
-from fastapi.responses import Response, StreamingResponse
+from fastapi.responses import FileResponse, Response, StreamingResponse
 
 from ..jobs.exports import Archive
 
-# Each item of a response costs a hop between threads, and the zip's pieces are only 64 KiB.
+# Each item of a response costs a hop between threads, and the libraries' pieces are only 64 KiB.
 BLOCK_BYTES = 2 * 2**20
 ONE_RANGE = re.compile(r"bytes=(\d{0,18})-(\d{0,18})")
+# Or nginx would hold a stream back, and spool a download to its own disk.
+UNBUFFERED = {"X-Accel-Buffering": "no"}
+
+
+def send_file(path: Path) -> Response:
+    response = FileResponse(
+        path, headers=UNBUFFERED, media_type="application/octet-stream", filename=path.name
+    )
+    response.chunk_size = BLOCK_BYTES
+    return response
 
 
 def send_archive(request: Request, archive: Archive) -> Response:
@@ -20,8 +31,7 @@ def send_archive(request: Request, archive: Archive) -> Response:
         "Accept-Ranges": "bytes",
         "ETag": etag,
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(archive.name)}",
-        # Or nginx would spool the whole of it to its own disk.
-        "X-Accel-Buffering": "no",
+        **UNBUFFERED,
     }
     unchanged = request.headers.get("if-range", etag) == etag
     part = _wanted_part(request.headers.get("range", ""), size) if unchanged else None

@@ -1,10 +1,10 @@
 """The JSON API for exports: making, downloading and pushing them, and fetching llama.cpp."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import APIRouter, Request
-from fastapi.responses import FileResponse, Response
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi.responses import Response
+from pydantic import BaseModel, ConfigDict
 
 from ..job_folder import ExportFormat, Quantisation
 from ..jobs import exports, llama_cpp, pushes
@@ -12,14 +12,12 @@ from ..jobs.views import AdapterView, ExportView, PushView
 from ..llama_cpp import LlamaCpp, can_fetch, find_llama_cpp
 from ..recipe import Name
 from ..store.tables import JobState
-from .api import LARGEST
 from .dependencies import TheStore
-from .downloads import send_archive
+from .downloads import send_archive, send_file
 from .failures import Failure
+from .parameters import Step
 
 router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
-
-Step = Annotated[int, Field(ge=0, le=LARGEST, description="The step of a kept checkpoint.")]
 
 
 def _sends(media_type: str) -> dict[int | str, dict[str, Any]]:
@@ -77,9 +75,7 @@ def list_files(store: TheStore, id: str) -> dict[str, int]:
     "/exports/{id}/files/{name:path}", response_class=Response, responses=_sends("application/octet-stream")
 )
 def download_file(store: TheStore, id: str, name: str) -> Response:
-    path = exports.export_file(store, id, name)
-    headers = {"X-Accel-Buffering": "no"}
-    return FileResponse(path, headers=headers, media_type="application/octet-stream", filename=path.name)
+    return send_file(exports.export_file(store, id, name))
 
 
 @router.post("/exports/{id}/stop")

@@ -18,8 +18,8 @@ from ..chat_protocol import Conversation, Done, Piece
 from ..errors import ConflictError, TuneloftError
 from ..jobs import chat, chat_client
 from ..recipe import Name
-from .chat_api import UNBUFFERED
 from .dependencies import TheStore
+from .downloads import UNBUFFERED
 from .failures import openai_error, status_of
 
 router = APIRouter(prefix="/v1")

@@ -5,15 +5,15 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import Response, StreamingResponse
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field
 
-from ..jobs import comparing, states, sweeps, verdicts
+from ..jobs import comparing, sweeps, verdicts
 from ..jobs.views import ComparisonView, ScoringView, SweepSummary, SweepView
 from ..recipe import Name, Recipe, parse_recipe
-from .api import LARGEST, Count, StartKey, feed_of
 from .dependencies import TheStore
-from .exports_api import Step
 from .failures import Failure
+from .parameters import LARGEST, Count, StartKey, Step, described_as
+from .streams import feed_of
 
 router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
 
@@ -27,7 +27,7 @@ class SweptRecipe(Recipe):
     sweep: dict[str, list[Any]]
 
 
-SweepBody = Annotated[dict[str, Any], Body(), WithJsonSchema(SweptRecipe.model_json_schema())]
+SweepBody = Annotated[dict[str, Any], described_as(SweptRecipe), Body()]
 
 
 @router.get("/runs/{id}/samples")
@@ -58,11 +58,7 @@ async def start_scoring(
     scoring = await run_in_threadpool(
         verdicts.start_scoring, store, id, body.dataset, body.answers, body.checkpoint
     )
-    if wait:
-        await feed_of(request).until_ended(scoring)
-        scoring = await run_in_threadpool(verdicts.get_scoring, store, scoring.id)
-        states.raise_unless_finished(scoring)
-    return ScoringView.of(scoring)
+    return ScoringView.of(await feed_of(request).finished(scoring) if wait else scoring)
 
 
 @router.get("/runs/{id}/scorings")

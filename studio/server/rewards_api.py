@@ -8,14 +8,15 @@ from fastapi.responses import Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..completions import StepCompletions
-from ..jobs import states, trials
+from ..jobs import trials
 from ..jobs.trials import TrialView
 from ..recipe import parse_recipe
 from ..rewards.catalog import BUILT_INS, BuiltIn
 from ..rewards.sandbox import sandbox_problem
-from .api import LARGEST, STREAM, Count, EventId, RecipeValues, feed_of, stream
 from .dependencies import TheStore
 from .failures import Failure
+from .parameters import LARGEST, Count, EventId, RecipeValues
+from .streams import STREAM, feed_of, stream
 
 router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
 
@@ -43,11 +44,7 @@ class TrialRequest(BaseModel):
 async def start_trial(request: Request, store: TheStore, body: TrialRequest, wait: bool = True) -> TrialView:
     recipe = parse_recipe(body.recipe)
     trial = await run_in_threadpool(trials.start_trial, store, recipe, body.texts, body.position)
-    if wait:
-        await feed_of(request).until_ended(trial)
-        trial = await run_in_threadpool(trials.get_trial, store, trial.id)
-        states.raise_unless_finished(trial)
-    return TrialView.of(trial)
+    return TrialView.of(await feed_of(request).finished(trial) if wait else trial)
 
 
 @router.get("/trials/{id}")

@@ -4,16 +4,26 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
+from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from sqlmodel import select
-from sse_starlette import ServerSentEvent
+from sse_starlette import EventSourceResponse, ServerSentEvent
 
+from ..errors import NotFoundError
+from ..jobs import states
 from ..store import history
 from ..store.database import ChangeWatcher, Store
 from ..store.tables import ACTIVE, Job
 
 POLL_SECONDS = 0.1
+STREAM: dict[int | str, dict[str, Any]] = {
+    200: {"content": {"text/event-stream": {}}},
+    204: {"description": "The job has ended, and nothing is left to send."},
+}
+
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 @dataclass(frozen=True)
@@ -55,9 +65,18 @@ class Feed:
                     return
                 await change.wait()
 
-    async def until_ended(self, job: Job) -> None:
+    async def finished(self, job: AnyJob) -> AnyJob:
+        """The job once it has ended. If it did not finish, its error is raised."""
         async for _ in self.events(job, job.last_event_id):
             pass
+        return await run_in_threadpool(self._read_finished, job)
+
+    def _read_finished(self, job: AnyJob) -> AnyJob:
+        with self._store.read() as session:
+            if (ended := session.get(type(job), job.id)) is None:
+                raise NotFoundError("The job was deleted a moment ago. Ask for it again.")
+        states.raise_unless_finished(ended)
+        return ended
 
     async def _batch(self, job: Job, after: int) -> Batch:
         key, batches = (job.id, after), self._batches
@@ -79,3 +98,15 @@ class Feed:
             for event in events
         )
         return Batch(encoded, last_id, caught_up=not events or last_id >= newest, ended=status not in ACTIVE)
+
+
+def feed_of(request: Request) -> Feed:
+    feed: Feed = request.app.state.feed
+    return feed
+
+
+def stream(request: Request, job: Job, after: int) -> Response:
+    if not job.active and after >= job.last_event_id:
+        # The one answer after which a browser does not connect again.
+        return Response(status_code=204)
+    return EventSourceResponse(feed_of(request).events(job, after), sep="\n")

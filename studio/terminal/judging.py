@@ -7,7 +7,8 @@ from typing import Any
 from ..jobs import comparing, states, verdicts
 from ..jobs.views import ComparisonView
 from ..store import history
-from ..verdict import Verdict
+from ..store.tables import Run
+from ..verdict import Scores, Verdict
 from .output import print_json, print_table, remark, say
 from .waiting import caught_up_store, wait_for
 
@@ -44,7 +45,7 @@ def compare(names: Sequence[str], as_json: bool) -> None:
         return
     runs = comparison.runs
     rows = [[setting, *map(setting_text, values)] for setting, values in comparison.differences.items()]
-    rows.append(["Held-out loss", *(loss_text(run.held_out_loss) for run in runs)])
+    rows += [[title, *cells] for title, cells in held_out_figures(runs).items()]
     rows.append(["Verdict", *(run.verdict.headline if run.verdict else "" for run in runs)])
     print_table(["", *(run.name for run in runs)], rows)
     if comparison.caveat:
@@ -61,5 +62,16 @@ def setting_text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def loss_text(loss: float | None) -> str:
-    return "" if loss is None else f"{loss:.4f}"
+def held_out_figures(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """A cell for each run, under each title that any of them has a figure for."""
+    tuned = [run.verdict.tuned if run.verdict else Scores() for run in runs]
+    figures = {
+        "Held-out loss": (".4f", [run.held_out_loss for run in runs]),
+        "Preference accuracy": (".1%", [scores.preference_accuracy for scores in tuned]),
+        "Held-out reward": (".3f", [scores.reward for scores in tuned]),
+    }
+    return {
+        title: ["" if value is None else format(value, shape) for value in values]
+        for title, (shape, values) in figures.items()
+        if any(value is not None for value in values)
+    }

@@ -5,7 +5,7 @@ from ..jobs import runs, sweeps
 from ..jobs.views import SweepView
 from ..store.database import Store
 from ..store.tables import Status
-from .judging import loss_text, setting_text
+from .judging import held_out_figures, setting_text
 from .output import print_json, print_table, remark, say
 from .waiting import caught_up_store, wait_for
 
@@ -38,17 +38,18 @@ def see_through(store: Store, id: str, as_json: bool) -> None:
 
 
 def _show(ranking: sweeps.Ranking) -> None:
+    figures = held_out_figures([place.run for place in ranking.places])
     rows = [
         (
             str(place.rank or ""),
             place.run.id,
             *map(setting_text, place.settings.values()),
-            loss_text(place.run.held_out_loss),
+            *(cells[number] for cells in figures.values()),
             place.run.verdict.headline if place.run.verdict else place.run.status,
         )
-        for place in ranking.places
+        for number, place in enumerate(ranking.places)
     ]
     say(f"{ranking.sweep.name} ({ranking.sweep.id})", "bold")
-    print_table(("Rank", "Run", *ranking.sweep.grid, "Held-out loss", "Verdict"), rows)
+    print_table(("Rank", "Run", *ranking.sweep.grid, *figures, "Verdict"), rows)
     if ranking.caveat:
         say(ranking.caveat, "yellow")

@@ -154,6 +154,8 @@ class _Display:
         if progress := job.progress:
             share = f" {progress['done'] / progress['total']:.0%}" if progress["total"] else ""
             return progress["stage"] + share, progress["done"], progress["total"]
+        if isinstance(job, Run) and job.cluster_job and job.cluster_job.state == "waiting":
+            return f"Waiting for the cluster. {job.cluster_job.detail}".strip(), 0, 0
         if job.status == Status.queued and job.stage in ON_DEVICE:
             return "Waiting for the device", 0, 0
         if not isinstance(job, Run) or self._metric is None:

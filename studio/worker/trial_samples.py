@@ -14,9 +14,10 @@ from ..errors import InputError, TuneloftError
 from ..job_folder import JobFolder, PrepareSpec, TrySpec
 from . import preparing
 from .engine import DTYPES
-from .generation import Generator, Sampling
+from .generation import Generator, Sampling, stop_ids_of
 from .manifest import Manifest
 from .reporting import announce, progress_reporter
+from .rewarding import text_of
 
 
 class Samples(NamedTuple):
@@ -56,7 +57,8 @@ def _write(spec: TrySpec, example: Example, folder: JobFolder) -> Samples:
     if has_adapter:
         restore_weights(model, folder.start)
 
-    generator = Generator(model, DTYPES[prepared.plan.execution.precision], prepared.audit.stop_token_ids)
+    stops, notes = stop_ids_of(model, prepared.audit.stop_token_ids), list[str]()
+    generator = Generator(model, DTYPES[prepared.plan.execution.precision], stops, notes.append)
     answers: list[list[int]] = [[] for _ in range(recipe.num_generations)]
     limit, progress = recipe.max_completion_length, progress_reporter(folder)
     steps = generator.stream([prompt] * len(answers), limit, Sampling(recipe.temperature))
@@ -65,9 +67,8 @@ def _write(spec: TrySpec, example: Example, folder: JobFolder) -> Samples:
         for place, token in tokens.items():
             answers[place].append(token)
 
-    decode = tokenizer.backend_tokenizer.decode
-    stops = generator.stop_ids
-    texts = [decode([id for id in ids if id not in stops], skip_special_tokens=False) for ids in answers]
-    cut_off = sum(ids[-1] not in stops for ids in answers)
-    note = f"{cut_off} of the {len(answers)} samples were cut off at max_completion_length, {limit:,} tokens."
-    return Samples(texts, answers, [note] if cut_off else [])
+    if cut_off := sum(ids[-1] not in stops for ids in answers):
+        notes.append(
+            f"{cut_off} of the {len(answers)} samples were cut off at the answer length, {limit:,} tokens."
+        )
+    return Samples([text_of(tokenizer, ids, stops) for ids in answers], answers, notes)

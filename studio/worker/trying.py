@@ -27,7 +27,9 @@ def run(spec: TrySpec, folder: JobFolder) -> TrialReport:
 
         texts, ids, notes = write_samples(spec, example, folder)
     else:
-        texts, ids = spec.texts, _ids_if_read(recipe, spec.texts)
+        # Training strips what the model writes.
+        texts = [text.strip() for text in spec.texts]
+        ids = _ids_if_read(recipe, texts)
 
     announce(folder, "Scoring")
     columns = {**request["columns"], "answer": request["answer"]}

@@ -209,6 +209,19 @@ def test_the_hub_token_goes_in_and_never_comes_out(studio):
     assert studio.client.get("/api/hub-token").json() == {"saved": False}
 
 
+def test_hardware_and_storage_are_shown_and_space_is_freed(studio):
+    run = studio.wait_for_run(start(studio, keep_checkpoints=1))["id"]
+
+    def keys():
+        return {item["key"] for item in studio.client.get("/api/storage").json()["items"]}
+
+    assert f"checkpoints:{run}" in keys()
+    assert studio.client.delete(f"/api/storage/checkpoints:{run}").status_code == 204
+    assert {key for key in keys() if run in key} == {f"run:{run}"}
+    assert studio.client.get("/api/hardware").json()[-1]["device"]["kind"] == "cpu"
+    assert "trains on this machine" in studio.client.get(f"/api/runs/{run}/submission").json()["detail"]
+
+
 def test_every_route_is_in_the_manual(studio):
     manual = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
     paths = studio.client.get("/api/openapi.json").json()["paths"]

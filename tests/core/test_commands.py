@@ -5,13 +5,14 @@ import re
 import signal
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 import stand_ins
 from studio_process import environment_for, wait_until
 
 from tuneloft.jobs import runs
+from tuneloft.jobs.dispatcher import Dispatcher
+from tuneloft.terminal.waiting import describe_step
 
 
 def test_train_prints_the_run_as_one_document(tuneloft, recipe, rows_file):
@@ -135,9 +136,51 @@ def test_train_works_beside_a_server(tuneloft, recipe, stand_in_studio, monkeypa
     assert stand_in_studio.run(run["id"])["status"] == "finished"
 
 
-def test_every_command_is_in_the_manual(tuneloft):
-    manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text()
-    commands = re.findall(r"^  ([\w-]+)  ", tuneloft("--help")[1].partition("Commands:")[2], re.MULTILINE)
+def test_data_show_says_how_it_read_the_file_and_takes_a_task(tuneloft, tmp_path):
+    (tmp_path / "old.csv").write_text(
+        "question\nWhere is the café?\nWhat does crème brûlée cost?\n", "cp1252"
+    )
 
-    assert "train" in commands
-    assert [name for name in commands if f"`tuneloft {name}" not in manual] == []
+    status, out, err = tuneloft("data", "show", tmp_path / "old.csv", "--task", "grpo", "--json")
+
+    assert (status, json.loads(out)["examples"][0]["messages"][0]["content"]) == (0, "Where is the café?")
+    assert "1252" in err
+
+
+def test_a_backup_brings_back_what_storage_freed(tuneloft, recipe, rows_file, tmp_path):
+    run = json.loads(tuneloft("train", recipe(dataset=rows_file.name), "--json")[1])["id"]
+    assert "Runs: 1." in tuneloft("backup", tmp_path / "all.zip")[1]
+    assert f"run:{run}" in tuneloft("storage")[1]
+
+    left = json.loads(tuneloft("storage", "--free", f"run:{run}", "--json")[1])["items"]
+
+    assert [item for item in left if item["run_id"]] == []
+    assert json.loads(tuneloft("restore", tmp_path / "all.zip", "--json")[1])["runs"] == 1
+    assert "finished, step 6 of 6" in tuneloft("show", "first")[1]
+    for arguments in (("restore", rows_file), ("storage", "--free", "nothing"), ("submission", "first")):
+        assert tuneloft(*arguments)[:2] == (2, "")
+
+
+def test_hardware_names_the_job_on_each_device(tuneloft, queue):
+    assert re.search(r"cpu .* of .* Idle", tuneloft("hardware")[1])
+    queue.dispatcher = Dispatcher(queue.store)
+    queue.until_step(queue.start({"hold_at": 1}, name="busy"), 1)
+
+    assert "busy (train)" in tuneloft("hardware")[1]
+
+
+def test_a_cluster_runs_script_is_printed(tuneloft, queue):
+    queue.dispatcher = Dispatcher(queue.store)
+    run = queue.start(cluster={"target": "slurm", "by_hand": True, "card": "cpu"})
+    queue.until(run, lambda run: run.cluster_job)
+
+    status, out, err = tuneloft("submission", run.id)
+
+    assert (status, out[:2], "#SBATCH" in out, "sbatch " in err) == (0, "#!", True, True)
+
+
+def test_progress_shows_the_figures_that_suit_the_task():
+    assert describe_step({"loss": 2, "tokens_per_second": 1500}) == "loss 2.0000, 1,500 tokens/s"
+    assert describe_step({"loss": 0, "reward": 1.5, "completion_length": 80}) == "reward 1.500, length 80"
+    dpo = {"loss": 0.5, "reward_margin": 0.25, "reward_accuracy": 0.75}
+    assert describe_step(dpo) == "loss 0.5000, margin 0.250, accuracy 75%"

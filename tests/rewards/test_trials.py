@@ -83,8 +83,8 @@ def test_the_model_writes_samples(studio, tiny_model):
 
     assert len({text["text"] for text in report["texts"]}) == 3
     assert [text["reward"] for text in report["texts"]] == [5, 5, 5]
-    assert "3 of the 3 samples were cut off" in report["notes"][0]
-    assert "would teach nothing" in report["notes"][1]
+    assert "3 of the 3 samples were cut off" in report["notes"][-2]
+    assert "would teach nothing" in report["notes"][-1]
     assert typed["texts"][0]["reward"] == 3
 
 
