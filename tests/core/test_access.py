@@ -1,8 +1,17 @@
 import re
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import quote
 
 import httpx
+import psutil
 import pytest
-from studio_process import StudioProcess
+from fastapi.routing import iter_route_contexts
+from stand_ins import scripted
+from studio_process import StudioProcess, wait_until
+
+from tuneloft.server.app import create_app
+from tuneloft.settings import Home
 
 
 @pytest.fixture
@@ -16,14 +25,74 @@ def visitor(studio):
         yield client
 
 
-def test_every_route_but_health_needs_the_token(studio, visitor):
-    paths = studio.client.get("/api/openapi.json").json()["paths"]
-    routes = [(method, path) for path, methods in paths.items() for method in methods]
-    routes += [("get", path) for path in ("/", "/api/openapi.json", "/static/x", "/vendor/x", "/nowhere")]
+@pytest.fixture
+def routes(store):
+    """The method and path of every route: the API's, the pages' and the static files'."""
+    found = [
+        (method, route.path_format)
+        for route in iter_route_contexts(create_app(store).routes)
+        for method in sorted(route.methods or ["GET"])
+    ]
+    assert {("GET", "/"), ("GET", "/static/{path}"), ("GET", "/api/runs/{id}/events")} <= set(found)
+    return found
 
-    for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é".encode()}):
-        let_in = [route for route in routes if visitor.request(*route, headers=headers).status_code != 401]
-        assert let_in == [("get", "/api/health")]
+
+@pytest.mark.parametrize("authorization", [b"", b"Bearer", b"Bearer wrong", "Bearer é".encode()])
+def test_every_route_but_health_needs_the_token(visitor, routes, authorization):
+    headers = {"Authorization": authorization}
+
+    let_in = [route for route in routes if visitor.request(*route, headers=headers).status_code != 401]
+
+    assert let_in == [("GET", "/api/health")]
+
+
+def test_the_chat_key_opens_only_chat(studio, visitor, routes, monkeypatch):
+    monkeypatch.setenv("TUNELOFT_TOKEN", studio.token)
+    headers = {"Authorization": f"Bearer {Home(studio.home, studio.home).chat_key()}"}
+
+    let_in = {
+        path for method, path in routes if visitor.request(method, path, headers=headers).status_code != 401
+    }
+
+    assert let_in == {"/api/health", "/v1/models", "/v1/models/{model}", "/v1/chat/completions"}
+    assert send_as_typed(studio, "GET", "/v1/../api/runs", headers)[0] == 404
+
+
+def test_no_route_answers_another_site_or_name(studio, routes):
+    for headers, status in (({"Origin": "https://other.invalid"}, 403), ({"Host": "other.invalid"}, 400)):
+        assert {studio.client.request(*route, headers=headers).status_code for route in routes} == {status}
+
+
+def test_it_listens_on_loopback_alone(studio):
+    sockets = psutil.Process(studio.process.pid).net_connections()
+
+    assert [one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
+
+
+def send_as_typed(studio, method, path, headers):
+    """httpx would tidy the dots out of a path."""
+    with closing(HTTPConnection("127.0.0.1", studio.port)) as connection:
+        connection.request(method, path, headers=headers)
+        response = connection.getresponse()
+        return response.status, response.read()
+
+
+def test_no_path_leaves_its_folder(studio, routes, tmp_path):
+    (tmp_path / "outside").mkdir()
+    (outside := tmp_path / "outside" / "diary.json").write_text("private words")
+    run = studio.wait_for_run(studio.client.post("/api/runs", json=scripted(studio.dataset)).json()["id"])
+    export = studio.client.post(f"/api/runs/{run['id']}/exports", json={"format": "adapter"}).json()["id"]
+    wait_until(lambda: studio.client.get(f"/api/exports/{export}").json()["verified"])
+    routes = [*routes, ("GET", f"/api/exports/{export}/files/{{name}}")]
+    climbs = [climb + str(place) for climb in ("", "../" * 30) for place in (outside, outside.parent)]
+    headers = {"Authorization": f"Bearer {studio.token}"}
+
+    for method, route in (route for route in routes if "{" in route[1]):
+        for climb in (*climbs[::2], quote(climbs[2], safe=""), quote(climbs[3], safe="")):
+            status, body = send_as_typed(studio, method, re.sub(r"{\w+}", climb, route), headers)
+            assert 400 <= status < 500, (method, route, climb)
+            assert b"private words" not in body
+    assert outside.read_text() == "private words"
 
 
 def test_a_visitor_is_told_how_to_sign_in(studio, visitor):
@@ -75,6 +144,7 @@ def test_pages_are_confined_to_this_host(studio, visitor):
         policy = response.headers["Content-Security-Policy"]
         assert "default-src 'self'" in policy
         assert "unsafe" not in policy
+    assert "no-cache" in studio.client.get("/static/app.js").raise_for_status().headers["Cache-Control"]
     missing = studio.client.get("/docs")
     assert missing.status_code == 404
     assert missing.headers["Content-Type"].startswith("text/html")
