@@ -10,7 +10,7 @@ import pytest
 from browsing import STAND_INS, finish_scripted, go_on, press, start_scripted
 from fastapi.testclient import TestClient
 from playwright.sync_api import expect
-from studio_process import StudioProcess
+from studio_process import StudioProcess, slow
 
 from tuneloft.hardware.device import Device
 from tuneloft.jobs import cards
@@ -49,6 +49,7 @@ def studio(slurm, tmp_path_factory):
         yield studio
 
 
+@slow
 def test_a_slurm_job_is_set_up_cancelled_requeued_and_followed_to_its_end(page, studio, slurm):
     def take_the_cluster():
         return slurm("sbatch --parsable --partition=urgent --nodes=2 --exclusive --wrap='sleep 600'")
