@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from ..chat_protocol import fixed_text
 from ..data.messages import Message
 from .manifest import Manifest
 
@@ -82,14 +83,8 @@ def find_frame(tokenizer: Any, automatic_start: str) -> Frame | None:
     return Frame(opening, before_system, after_system, before_answer, after_answer, asking)
 
 
-def _fixed_system(manifest: Manifest) -> str | None:
-    """The recipe's system message, if every row had the same."""
-    system = manifest.recipe.system or ""
-    return system if system.strip() and not re.search(r"\{[^{}\n\"']+\}|\{\{", system) else None
-
-
 def modelfile(file_name: str, frame: Frame | None, manifest: Manifest, tokenizer: Any) -> str:
-    if frame and (system := _fixed_system(manifest)):
+    if frame and (system := fixed_text(manifest.recipe.system)):
         # In the template and not a SYSTEM line, which cannot hold every text.
         frame = replace(frame, opening=frame.before_system + system + frame.after_system)
     lines = [f"FROM ./{file_name}", f'TEMPLATE """{frame.go_template() if frame else "{{ .Prompt }}"}"""']
