@@ -55,6 +55,7 @@ def inference(model: Any, dtype: torch.dtype) -> Iterator[None]:
         with torch.no_grad(), uncompiled(), autocast(model.device, dtype):
             yield
     finally:
+        ranks.reshard(model)
         for module, training in modes.items():
             module.training = training
 

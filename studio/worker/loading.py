@@ -15,7 +15,6 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import set_seed
-from unsloth.models import fsdp2_load, fsdp2_native, fsdp2_save
 
 from ..errors import InputError, TuneloftError
 from ..prepared import Prepared
@@ -32,13 +31,12 @@ def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
     """`token_ids` are rows of the embedding and the head that an adapter must train as well."""
     execution = prepared.plan.execution
     method, on_cpu = execution.method, prepared.plan.device.kind == "cpu"
-    sharded = execution.parallelism == "fsdp"
-    # Each rank reads only its own shards, which Unsloth cannot do for 4 bits.
-    in_shards = sharded and method != "qlora" and ranks.count() > 1
+    if sharded := execution.parallelism == "fsdp":
+        from . import sharding
     placement = (
         {} if on_cpu else {"offload_embedding": False, "device_map": {"": torch.cuda.current_device()}}
     )
-    with fsdp2_load.fsdp2_sharded_loading() if in_shards else nullcontext():
+    with sharding.loading(prepared.plan) if sharded else nullcontext():
         model, _ = FastModel.from_pretrained(
             str(prepared.model.path),
             max_seq_length=min(recipe.max_length, 2**17),
@@ -68,16 +66,7 @@ def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
     else:
         model = _add_adapter(model, recipe, token_ids)
     widen_trainable_weights(model)
-    if sharded:
-        fsdp2_native.install_native_fsdp2_hooks()
-        layout = fsdp2_native.FSDP2Config(
-            param_dtype=DTYPES[execution.precision],
-            device="cpu" if on_cpu else None,
-            # As planned: left to itself, Unsloth keeps whole whatever seems to fit.
-            fit_layout=False,
-        )
-        model = fsdp2_native.shard_model(model, layout)
-    return model
+    return sharding.shard(model, prepared.plan) if sharded else model
 
 
 def widen_trainable_weights(model: Any) -> None:
@@ -95,7 +84,9 @@ def quantised_modules(model: Any) -> list[str]:
 @contextmanager
 def gathered(model: Any, trainable_only: bool) -> Iterator[bool]:
     """Every rank enters. True on the one that should write, which then has the weights whole."""
-    with fsdp2_save.fsdp2_gathered(model, trainable_only) if ranks.is_sharded(model) else nullcontext():
+    if sharded := ranks.is_sharded(model):
+        from . import sharding
+    with sharding.gathered(model, trainable_only) if sharded else nullcontext():
         yield ranks.is_first()
 
 

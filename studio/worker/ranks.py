@@ -16,6 +16,9 @@ PATIENCE = timedelta(hours=12)
 def join(on_gpu: bool) -> None:
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    else:
+        # accelerate calls a rank's CPU `cpu:0`, where torch.load does not know how to put an optimizer.
+        torch.serialization.register_package(11, lambda _: None, lambda x, to: x if to == "cpu:0" else None)
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else None
     dist.init_process_group("nccl" if on_gpu else "gloo", timeout=PATIENCE, device_id=device)
 
@@ -50,6 +53,12 @@ def add_up(tensors: Sequence[torch.Tensor]) -> None:
 
 def is_sharded(model: Any) -> bool:
     return dist.is_initialized() and hasattr(model, "unshard")
+
+
+def reshard(model: Any) -> None:
+    """FSDP keeps some weights whole for a backward pass. If none follows, they stand in for the real ones."""
+    for module in filter(is_sharded, model.modules()) if is_sharded(model) else ():
+        module.reshard()
 
 
 def agreed(model: Any, value: Value) -> Value:

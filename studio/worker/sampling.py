@@ -17,7 +17,7 @@ from .reporting import tell
 if TYPE_CHECKING:
     from .trainers.stepwise import Course
 
-# From prompts and a seed to the answers' ids and, if another copy of the model wrote them, their scores there.
+# From prompts and a seed to the answers' ids and, if another copy of the model wrote them, its scores.
 Sampler = Callable[[list[list[int]], int], tuple[list[list[int]], list[list[float]]]]
 
 

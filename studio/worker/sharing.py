@@ -1,4 +1,4 @@
-"""Shares a step's rows among the ranks, by tokens. Every rank passes all the rows and gets the whole answer."""
+"""Shares a step's rows among the ranks, by tokens. Each passes all the rows and gets the whole answer."""
 
 import time
 from collections.abc import Sequence

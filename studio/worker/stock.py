@@ -65,6 +65,7 @@ class StockEngine:
                 trained = sum(rows[place].trained for place in group)
                 total += float(self._model(**batch, use_cache=False).loss) * trained
         self._model.train()
+        ranks.reshard(self._model)
         return total
 
     @torch.no_grad()

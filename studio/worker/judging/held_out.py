@@ -41,7 +41,7 @@ class HeldOut:
         # Shuffled, so that however few are reached, they are a fair sample of a sorted file.
         shuffled = np.random.default_rng(recipe.seed).permutation(self.audit.held_out_rows)
         self.places: list[int] = shuffled[:most_rows].tolist()
-        # In the token file. A pair has its chosen and its rejected answer there, and a GRPO prompt has no loss.
+        # In the token file. A pair has two rows there, and a GRPO prompt has no loss.
         self._sides = sides = {"dpo": 2, "grpo": 0}.get(self.audit.task, 1)
         self.scored_rows = [place * sides + side for place in self.places for side in range(sides)]
 

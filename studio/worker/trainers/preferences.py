@@ -1,4 +1,4 @@
-"""DPO. The engine scores the answers, TRL makes a loss of the scores, and its slopes go back to the engine."""
+"""DPO. The engine scores the answers, TRL makes a loss of them, and its slopes go back to the engine."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -73,7 +73,7 @@ class TaskTrainer(Stepwise, DPOTrainer):  # type: ignore[misc]
         before = torch.tensor([known[tokens, place] for place in places], device=device)
         scores = torch.tensor(self._score(tokens, places), device=device, requires_grad=True)
 
-        # To TRL, each answer is one token with the whole answer's log-probability; the chosen ones come first.
+        # To TRL, each answer is one token with the whole answer's log-probability; chosen ones come first.
         stacked = torch.cat([scores[0::2], scores[1::2]])[:, None]
         ones, unused = torch.ones(len(places), 2, dtype=torch.long, device=device), torch.zeros_like(stacked)
         output = SimpleNamespace(log_probs=stacked, entropy=unused, mean_logits=unused, is_top1=unused.bool())

@@ -1,6 +1,6 @@
 """GRPO. TRL turns rewards into advantages and a loss, whose slope for each token goes back to the engine.
 
-Every rank holds the whole step and does TRL's light arithmetic on it. Writing, scoring and training are shared.
+Every rank holds the whole step and does TRL's light arithmetic on it. The heavy work is shared.
 """
 
 import os

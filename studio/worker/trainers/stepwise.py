@@ -43,7 +43,7 @@ class Course:
 
 
 class Stepwise(Trainer):
-    """Goes before a TRL trainer. Each batch is a whole optimizer step, which `take_step` fetches by number."""
+    """Goes before a TRL trainer. Each batch is a whole optimizer step, fetched by its number."""
 
     # Set once the trainer exists, since engines are built around it.
     engine: SharedEngine
@@ -114,7 +114,7 @@ class Stepwise(Trainer):
 def as_trl_wrote_it(name: str) -> ModuleType:
     """A private copy of a module of `trl.trainer`.
 
-    Unsloth rewrites DPO's and GRPO's trainers around its own forward pass, which leaves no way in for an engine.
+    Unsloth rewrites DPO's and GRPO's trainers around its own forward pass, leaving no way in for an engine.
     """
     spec = importlib.util.find_spec(f"trl.trainer.{name}")
     assert spec and spec.loader

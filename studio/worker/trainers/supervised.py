@@ -28,6 +28,8 @@ class TaskTrainer(Stepwise, SFTTrainer):  # type: ignore[misc]
         super().__init__(
             course, reference, model, processing_class=tokenizer, args=arguments, train_dataset=placeholder
         )
+        # TRL gathers figures of its own after each batch, which hangs if a rank has more batches.
+        self.accelerator.gather = self.accelerator.gather_for_metrics = lambda figure: figure
 
     def take_step(self, step: int) -> Tensor:
         rows = [Row(*self.course.train[row]) for row in self.course.steps.rows(step)]
