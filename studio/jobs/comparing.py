@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,13 @@ CHANGE_THE_MEASURE = (
     *("model", "dataset", "dataset_config", "dataset_split", "eval_dataset", "holdout", "seed"),
     *("system", "prompt", "answer", "task", "train_on", "thinking", "special_tokens", "max_length"),
 )
-CSV_COLUMNS = ["run_id", "run_name", *history.MEASURED, "held_out_loss"]
+CSV_COLUMNS = [
+    "run_id",
+    "run_name",
+    *(name for name in history.MEASURED if name not in ("rewards", "ranks")),
+    "held_out_loss",
+]
+OF_EACH_RANK = ("tokens", "seconds", "memory_bytes")
 # A spreadsheet runs a cell that starts with one of these as a formula.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -80,14 +86,27 @@ def caveat_for(differences: dict[str, list[Any]]) -> str | None:
 
 def metrics_csv(store: Store, runs: Sequence[Run]) -> Iterator[str]:
     """A row for each step of each run. The byte order mark tells Excel that names are in UTF-8."""
-    yield "\ufeff" + ",".join(CSV_COLUMNS) + "\r\n"
+    rewards = dict.fromkeys(f"reward:{reward.name}" for run in runs for reward in run.recipe.rewards)
+    sizes = [run.recipe.world_size for run in runs if run.recipe.is_distributed]
+    ranks = [f"rank{rank}:{name}" for rank in range(max(sizes, default=0)) for name in OF_EACH_RANK]
+    columns = [*CSV_COLUMNS, *rewards, *ranks]
+    yield "\ufeff" + _csv_lines(columns, [dict(zip(columns, columns, strict=True))])
     for run in runs:
-        text = io.StringIO()
         # An id such as 12e4567890 would be read as a number.
         labels = {"run_id": f"run-{run.id}", "run_name": _as_text(run.name)}
-        rows = ({**labels, **row} for row in run_history(store, run.id).metrics)
-        csv.DictWriter(text, CSV_COLUMNS).writerows(rows)
-        yield text.getvalue()
+        yield _csv_lines(columns, ({**labels, **_flat(row)} for row in run_history(store, run.id).metrics))
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    rewards = {f"reward:{name}": value for name, value in row.get("rewards", {}).items()}
+    ranks = enumerate(row.get("ranks", []))
+    return row | rewards | {f"rank{rank}:{name}": value for rank, its in ranks for name, value in its.items()}
+
+
+def _csv_lines(columns: list[str], rows: Iterable[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    csv.DictWriter(text, columns, extrasaction="ignore").writerows(rows)
+    return text.getvalue()
 
 
 def _as_text(cell: str) -> str:

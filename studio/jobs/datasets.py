@@ -11,11 +11,11 @@ from sqlmodel import Session, col, select
 
 from ..data.limits import check_file_size
 from ..data.samples import find_sample
-from ..errors import ConflictError, InputError, NotFoundError
+from ..errors import ConflictError, InputError
 from ..store import history
 from ..store.database import Store
 from ..store.tables import Dataset, Status
-from . import states
+from . import records, states
 
 HUB_ID = re.compile(r"[\w.-]{1,96}(/[\w.-]{1,96})?", re.ASCII)
 LOOKS_LIKE_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|xlsx?|parquet|txt|md|gz|zip)|[./].*", re.IGNORECASE)
@@ -111,14 +111,7 @@ def _enqueue(session: Session, wanted: Dataset) -> Dataset:
 
 
 def get_dataset(store: Store, id: str) -> Dataset:
-    with store.read() as session:
-        return _find(session, id)
-
-
-def _find(session: Session, id: str) -> Dataset:
-    if dataset := session.get(Dataset, id):
-        return dataset
-    raise NotFoundError(f"There is no dataset {id}. It may have been deleted.")
+    return records.get(store, Dataset, id)
 
 
 def list_datasets(store: Store) -> list[Dataset]:
@@ -129,16 +122,12 @@ def list_datasets(store: Store) -> list[Dataset]:
 
 
 def stop_import(store: Store, id: str) -> Dataset:
-    with store.write() as session:
-        dataset = _find(session, id)
-        if dataset.active:
-            states.request_stop(session, dataset)
-    return dataset
+    return records.stop(store, Dataset, id)
 
 
 def delete_dataset(store: Store, id: str) -> None:
     with store.write() as session:
-        dataset = _find(session, id)
+        dataset = records.find(session, Dataset, id)
         if dataset.active:
             raise ConflictError(f"{dataset.name} is still being read. Wait for that, then delete it.")
         if states.users_of_dataset(session, id):

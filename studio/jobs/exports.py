@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from sqlmodel import Session, col, func, select
+from sqlmodel import col, func, select
 from zipstream import ZipStream
 
 from ..errors import ConflictError, InputError, NotFoundError
@@ -18,7 +18,7 @@ from ..llama_cpp import require_llama_cpp
 from ..store import history
 from ..store.database import Store
 from ..store.tables import ACTIVE, AdapterChunk, Export, Push, Run, Status
-from . import states
+from . import records, states
 from .runs import check_has_weights, find_run, get_run
 
 IN_ORDER = (col(Export.format), col(Export.checkpoint), col(Export.quantisation))
@@ -96,14 +96,7 @@ def _size_on_disk(store: Store, run: Run) -> int:
 
 
 def get_export(store: Store, id: str) -> Export:
-    with store.read() as session:
-        return _find(session, id)
-
-
-def _find(session: Session, id: str) -> Export:
-    if export := session.get(Export, id):
-        return export
-    raise NotFoundError(f"There is no export {id}. Export the run again.")
+    return records.get(store, Export, id)
 
 
 def list_exports(store: Store, run_id_or_name: str) -> list[Export]:
@@ -113,16 +106,12 @@ def list_exports(store: Store, run_id_or_name: str) -> list[Export]:
 
 
 def stop_export(store: Store, id: str) -> Export:
-    with store.write() as session:
-        export = _find(session, id)
-        if export.active:
-            states.request_stop(session, export)
-    return export
+    return records.stop(store, Export, id)
 
 
 def delete_export(store: Store, id: str) -> None:
     with store.write() as session:
-        export = _find(session, id)
+        export = records.find(session, Export, id)
         if export.active:
             raise ConflictError("This export is under way. Stop it, then delete it.")
         if session.exec(select(Push).where(Push.export_id == id, col(Push.status).in_(ACTIVE))).first():

@@ -2,7 +2,7 @@
 
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlmodel import Session
 
@@ -10,11 +10,10 @@ from ..job_folder import Event, JobFolder
 from ..store import history
 from ..store.database import Store
 from ..store.tables import Chat, Job, Run
+from .records import AnyJob
 
 EVENTS_AT_ONCE = 2000
 LOG_BYTES_AT_ONCE = 32_000
-
-AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 def sizes(folder: JobFolder) -> tuple[int, int]:

@@ -1,20 +1,17 @@
 """A look before Start: the audit and the plan for a recipe, with nothing large downloaded."""
 
-import shutil
 from datetime import timedelta
 
-from sqlmodel import Session, col, select
+from sqlmodel import col, select
 
-from ..errors import NotFoundError
 from ..recipe import Recipe
-from ..store import history
 from ..store.database import Store
 from ..store.tables import Preview, Status, now
-from .runs import enqueue_with_datasets, fill_folder, resolve, stop_with_imports
+from . import records
+from .runs import enqueue_with_datasets, fill_folder, resolve
 
 # Free memory changes, and with it the plan.
 FRESH_FOR = timedelta(minutes=10)
-KEPT = 20
 
 
 def start_preview(store: Store, recipe: Recipe, card: str | None = None, fresh: bool = False) -> Preview:
@@ -31,15 +28,9 @@ def start_preview(store: Store, recipe: Recipe, card: str | None = None, fresh: 
     if not fresh and (same := next((other for other in earlier if _answers(other, preview)), None)):
         return same
     fill_folder(store, recipe, store.folder(preview))
-    old = [other for other in earlier[KEPT - 1 :] if not other.active]
     with store.write() as session:
         enqueue_with_datasets(session, preview)
-        for other in old:
-            if current := session.get(Preview, other.id):
-                history.forget(session, current)
-                session.delete(current)
-    for other in old:
-        shutil.rmtree(store.folder(other).path, ignore_errors=True)
+    records.prune(store, Preview)
     return preview
 
 
@@ -50,18 +41,8 @@ def _answers(earlier: Preview, wanted: Preview) -> bool:
 
 
 def get_preview(store: Store, id: str) -> Preview:
-    with store.read() as session:
-        return _find(session, id)
+    return records.get(store, Preview, id)
 
 
-def _find(session: Session, id: str) -> Preview:
-    if preview := session.get(Preview, id):
-        return preview
-    raise NotFoundError(f"There is no review {id}: only the newest {KEPT} are kept. Review the recipe again.")
-
-
-def stop_preview(store: Store, id: str) -> None:
-    with store.write() as session:
-        preview = _find(session, id)
-        if preview.active:
-            stop_with_imports(session, preview)
+def stop_preview(store: Store, id: str) -> Preview:
+    return records.stop(store, Preview, id)

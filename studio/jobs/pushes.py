@@ -1,11 +1,11 @@
 """Uploads of verified exports to the Hub."""
 
-from sqlmodel import Session, col, select
+from sqlmodel import col, select
 
-from ..errors import InputError, NotFoundError
+from ..errors import InputError
 from ..store.database import Store
 from ..store.tables import Push
-from . import states
+from . import records, states
 from .datasets import HUB_ID
 from .exports import get_export, verified_folder
 from .runs import find_run
@@ -36,14 +36,7 @@ def start_push(store: Store, export_id: str, repo: str, private: bool = True) ->
 
 
 def get_push(store: Store, id: str) -> Push:
-    with store.read() as session:
-        return _find(session, id)
-
-
-def _find(session: Session, id: str) -> Push:
-    if push := session.get(Push, id):
-        return push
-    raise NotFoundError(f"There is no push {id}. Its run may have been deleted.")
+    return records.get(store, Push, id)
 
 
 def list_pushes(store: Store, run_id_or_name: str) -> list[Push]:
@@ -54,8 +47,4 @@ def list_pushes(store: Store, run_id_or_name: str) -> list[Push]:
 
 
 def stop_push(store: Store, id: str) -> Push:
-    with store.write() as session:
-        push = _find(session, id)
-        if push.active:
-            states.request_stop(session, push)
-    return push
+    return records.stop(store, Push, id)

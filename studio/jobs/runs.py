@@ -17,7 +17,7 @@ from ..rewards.catalog import check_recipe
 from ..store import adapters, history
 from ..store.database import Store
 from ..store.tables import Dataset, DataUser, Export, Job, Push, Run, RunSummary, Scoring, Status, Sweep
-from . import cards, states
+from . import cards, records, states
 from .clusters.targets import SCHEDULERS
 from .datasets import add_dataset, existing_path
 
@@ -170,18 +170,10 @@ def stop_run(store: Store, id_or_name: str) -> Run:
     with store.write() as session:
         run = find_run(session, id_or_name)
         if run.active:
-            stop_with_imports(session, run)
+            records.stop_with_imports(session, run)
         elif run.status != Status.stopped:
             raise ConflictError(f"{run.name} has {run.status}, so there is nothing to stop.")
     return run
-
-
-def stop_with_imports(session: Session, job: DataUser) -> None:
-    states.request_stop(session, job)
-    for id in job.dataset_ids:
-        dataset = session.get(Dataset, id)
-        if dataset and dataset.active and not states.users_of_dataset(session, id):
-            states.request_stop(session, dataset)
 
 
 def resume_run(store: Store, id_or_name: str) -> Run:

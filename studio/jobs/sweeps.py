@@ -14,7 +14,7 @@ from ..errors import NotFoundError
 from ..recipe import Recipe, RecipeError, parse_recipe
 from ..store.database import Store
 from ..store.tables import Run, Status, Sweep
-from . import comparing, runs
+from . import comparing, records, runs
 from .datasets import add_dataset
 
 # The key of the grid in a recipe file, and in a request.
@@ -139,7 +139,7 @@ def stop_sweep(store: Store, id: str) -> None:
     with store.write() as session:
         for run in _find(session, id)[1]:
             if run.active:
-                runs.stop_with_imports(session, run)
+                records.stop_with_imports(session, run)
 
 
 def _find(session: Session, id: str) -> tuple[Sweep, list[Run]]:

@@ -1,22 +1,18 @@
 """Rewards at work: tried on a few texts before a run, and as they scored each step of one."""
 
-import shutil
 from collections.abc import Sequence
 from typing import Self
-
-from sqlmodel import Session, col, select
 
 from ..completions import StepCompletions, read_completions
 from ..errors import InputError, NotFoundError
 from ..recipe import Recipe
 from ..rewards.catalog import check_recipe
-from ..store import history
 from ..store.database import Store
 from ..store.tables import JobState, Trial
 from ..trial import TrialReport
-from .runs import enqueue_with_datasets, fill_folder, get_run, resolve, stop_with_imports
+from . import records
+from .runs import enqueue_with_datasets, fill_folder, get_run, resolve
 
-KEPT = 20
 MAX_TEXTS = 64
 
 
@@ -43,34 +39,17 @@ def start_trial(store: Store, recipe: Recipe, texts: Sequence[str] = (), positio
     if not texts:
         fill_folder(store, recipe, store.folder(trial))
     with store.write() as session:
-        earlier = session.exec(select(Trial).order_by(col(Trial.created_at).desc()).offset(KEPT - 1))
-        old = [other for other in earlier if not other.active]
         enqueue_with_datasets(session, trial)
-        for other in old:
-            history.forget(session, other)
-            session.delete(other)
-    for other in old:
-        shutil.rmtree(store.folder(other).path, ignore_errors=True)
+    records.prune(store, Trial)
     return trial
 
 
 def get_trial(store: Store, id: str) -> Trial:
-    with store.read() as session:
-        return _find(session, id)
-
-
-def _find(session: Session, id: str) -> Trial:
-    if trial := session.get(Trial, id):
-        return trial
-    raise NotFoundError(f"There is no trial {id}: only the newest {KEPT} are kept. Try the rewards again.")
+    return records.get(store, Trial, id)
 
 
 def stop_trial(store: Store, id: str) -> Trial:
-    with store.write() as session:
-        trial = _find(session, id)
-        if trial.active:
-            stop_with_imports(session, trial)
-    return trial
+    return records.stop(store, Trial, id)
 
 
 def completions_of(store: Store, run_id_or_name: str, step: int | None = None) -> StepCompletions:

@@ -4,15 +4,16 @@ import shutil
 from typing import Any
 
 from pydantic import BaseModel
-from sqlmodel import Session, col, select
+from sqlmodel import col, select
 
 from ..errors import ConflictError, NotFoundError
 from ..store import history
 from ..store.database import Store
 from ..store.tables import Scoring
 from ..verdict import AnsweredRow, answered_rows
+from . import records
 from .datasets import add_dataset
-from .runs import check_has_weights, enqueue_with_datasets, find_run, get_run, stop_with_imports
+from .runs import check_has_weights, enqueue_with_datasets, find_run, get_run
 
 
 def samples_of(store: Store, run_id_or_name: str) -> list[dict[str, Any]]:
@@ -61,14 +62,7 @@ def start_scoring(
 
 
 def get_scoring(store: Store, id: str) -> Scoring:
-    with store.read() as session:
-        return _find(session, id)
-
-
-def _find(session: Session, id: str) -> Scoring:
-    if scoring := session.get(Scoring, id):
-        return scoring
-    raise NotFoundError(f"There is no scoring {id}. Score the run again.")
+    return records.get(store, Scoring, id)
 
 
 def list_scorings(store: Store, run_id_or_name: str) -> list[Scoring]:
@@ -79,16 +73,12 @@ def list_scorings(store: Store, run_id_or_name: str) -> list[Scoring]:
 
 
 def stop_scoring(store: Store, id: str) -> Scoring:
-    with store.write() as session:
-        scoring = _find(session, id)
-        if scoring.active:
-            stop_with_imports(session, scoring)
-    return scoring
+    return records.stop(store, Scoring, id)
 
 
 def delete_scoring(store: Store, id: str) -> None:
     with store.write() as session:
-        scoring = _find(session, id)
+        scoring = records.find(session, Scoring, id)
         if scoring.active:
             raise ConflictError("This scoring is under way. Stop it, then delete it.")
         history.forget(session, scoring)

@@ -10,6 +10,8 @@ import stand_ins
 from tuneloft.errors import ConflictError, NotFoundError
 from tuneloft.jobs import comparing, runs, sweeps, verdicts
 from tuneloft.recipe import RecipeError, parse_recipe
+from tuneloft.store import history
+from tuneloft.store.tables import Run
 
 
 def test_a_verdict_and_its_answers_are_served(stand_in_studio):
@@ -130,3 +132,30 @@ def test_names_stay_text_in_the_metrics_file(queue):
         ("2", "0.5", ""),
     ]
     assert float(rows[2]["held_out_loss"]) == 2 / 3
+
+
+def test_each_reward_and_rank_has_a_column_of_its_own(queue):
+    run = queue.start(rewards=["correct_number"], processes=2)
+    ranks = [{"tokens": 10, "seconds": 1, "memory_bytes": 5}, {"tokens": 12, "seconds": 1, "memory_bytes": 6}]
+    with queue.store.write() as session:
+        step = {"step": 1, "reward": 1.0, "rewards": {"correct_number": 0.5}, "ranks": ranks}
+        history.record_metrics(session, session.get_one(Run, run.id), [step])
+
+    (row,) = csv.DictReader("".join(comparing.metrics_csv(queue.store, [run])).splitlines())
+
+    assert (row["reward:correct_number"], row["rank1:tokens"]) == ("0.5", "12")
+    assert "rewards" not in row
+
+
+def test_a_grpo_sweep_is_ranked_by_reward(queue):
+    recipe = parse_recipe(stand_ins.scripted(queue.dataset.id, {"judged": True}, rewards=["correct_number"]))
+    sweep = sweeps.start_sweep(queue.store, recipe, {"seed": [1, 2]})
+    for place in sweeps.ranking(queue.store, sweep.id).places:
+        run = queue.until(place.run)
+        run.verdict.tuned.reward = run.recipe.seed / 10
+        with queue.store.write() as session:
+            session.get_one(Run, run.id).verdict = run.verdict
+
+    places = sweeps.ranking(queue.store, sweep.id).places
+
+    assert [(place.rank, place.settings["seed"]) for place in places] == [(1, 2), (2, 1)]

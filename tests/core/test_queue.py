@@ -12,7 +12,7 @@ from studio_process import is_gone, wait_until
 
 from tuneloft.errors import ConflictError, InputError, NotFoundError
 from tuneloft.hardware.detect import training_device
-from tuneloft.jobs import datasets, dispatcher, exports, hub_token, previews, runs, turns
+from tuneloft.jobs import datasets, dispatcher, exports, hub_token, previews, records, runs, turns
 from tuneloft.jobs.dispatcher import Dispatcher
 from tuneloft.recipe import parse_recipe
 from tuneloft.store.tables import Run
@@ -288,7 +288,7 @@ def test_estimates_learn_from_runs_on_the_same_device(queue):
 
 
 def test_previews_are_reused_and_old_ones_tidied_away(queue, monkeypatch):
-    monkeypatch.setattr(previews, "KEPT", 2)
+    monkeypatch.setattr(records, "KEPT", 2)
     recipes = [parse_recipe(stand_ins.scripted(queue.dataset.id, seed=seed)) for seed in range(3)]
     made = [queue.until(previews.start_preview(queue.store, recipe)) for recipe in recipes]
 
