@@ -1,6 +1,7 @@
 """install.sh from start to end, under a home folder whose name has a space and a quote."""
 
 import hashlib
+import re
 
 import pytest
 from install_sandbox import AMD, INSTALLER, PYTORCH, UV, Sandbox, make_wheel
@@ -205,3 +206,17 @@ def test_a_failed_check_is_not_called_a_success(laptop):
     result = laptop.pipe(laptop.tuneloft_wheel(), DOCTOR_STATUS="1")
     assert result.returncode == 1 and "cannot train yet" in result.stdout
     assert "tuneloft first []" not in result.stdout
+
+
+@pytest.mark.parametrize(("image", "build"), [("cuda", "cu130"), ("rocm", "rocm7.2")])
+def test_an_images_install_command_needs_no_card(machine, image, build):
+    dockerfile = (INSTALLER.parent / "docker" / f"{image}.Dockerfile").read_text()
+    index = re.search(r"ARG TORCH_INDEX=(\S+)", dockerfile)[1]
+    options = re.search(r"install\.sh (.*) \\", dockerfile)[1].replace('"$TORCH_INDEX"', index).split()
+    builder = machine("no GPU")
+    builder.add_torch_index(index, build, ("triton_rocm", "3.6.0") if image == "rocm" else None)
+
+    builder.install(*options, builder.tuneloft_wheel())
+
+    assert builder.installed()["torch"] == f"2.11.0+{build}"
+    assert "FORCE_CPU" not in (builder.program / "environment" / "settings.sh").read_text()
