@@ -80,7 +80,7 @@ def _failure(error: BaseException) -> dict[str, Any]:
     ]
     problem = str(error) if isinstance(error, Misfit) else f"{type(error).__name__}: {str(error)[:500]}"
     return {
-        "problem": problem,
+        "problem": problem.encode(errors="replace").decode(),
         "line": lines[-1] if lines else None,
         "timed_out": isinstance(error, OutOfTime),
     }

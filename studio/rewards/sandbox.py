@@ -134,7 +134,7 @@ class Sandbox:
                 raise CodeFailed(f"The code failed: {error[:300].encode(errors='replace').decode()}")
         raise CodeFailed("The code wrote something other than its result.")
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *exception: object) -> None:
         # Ended from the inside out, so that bubblewrap collects the guest, and its time with it.
         guests = psutil.Process(self._child.pid).children()
         for guest in guests:

@@ -15,12 +15,12 @@ from .sandbox import CodeFailed, find_code
 # Each has FUNCTION, the name that the model must define, and `judge(code, seed)`.
 CODE_TASKS = {"play_2048": game_2048, "matrix_product": matrix_product}
 MAX_SANDBOXES = 8
-# For one answer, and the imports that go before the first.
+# For one answer. math-verify's first use is slow, so it is part of loading.
 MATCH_SECONDS = 3
 MATCHERS = {
     "regex": f"from {__package__}.matching import regex",
-    "correct_number": "import logging, math_verify; logging.disable()\n"
-    f"from {__package__}.matching import correct_number",
+    "correct_number": f"from {__package__}.matching import correct_number\n"
+    "import logging; logging.disable(); correct_number(['$x$'], '1')",
 }
 
 

@@ -21,7 +21,8 @@ ROWS_SEARCHED = 1000
 def run(spec: TrySpec, folder: JobFolder) -> TrialReport:
     recipe = spec.recipe
     example = _example_at(spec)
-    request, notes = example.data, []
+    request, notes = example.data, list[str]()
+    ids: list[list[int]] | None
     if spec.kind == "sample":
         from .trial_samples import write_samples
 
