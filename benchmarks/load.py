@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -29,6 +30,7 @@ from studio_process import StudioProcess, wait_until  # noqa: E402
 from tiny_models import SMOL  # noqa: E402
 
 ROUNDS = 5
+SETTLE_SECONDS = 2
 LISTINGS = 20
 WATCH_SECONDS = 0.005
 STEP_WRITTEN = re.compile(rb'"kind": "metric".*?"step": (\d+)')
@@ -69,6 +71,12 @@ async def watch(events: Path, seconds: float) -> dict[int, float]:
     return written
 
 
+async def until(condition: Callable[[], bool]) -> None:
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.5)
+
+
 async def one_round(
     studio: StudioProcess, run: str, streams: int, seconds: float
 ) -> tuple[float, float, list[float]]:
@@ -81,12 +89,15 @@ async def one_round(
     connections = [await connect(Listener, "127.0.0.1", studio.port) for _ in range(streams)]
     for transport, _ in connections:
         transport.write(request.encode())
-    await asyncio.sleep(2)
+    listeners = [listener for _, listener in connections]
+    await until(lambda: all(listener.heard for listener in listeners))
+    await asyncio.sleep(SETTLE_SECONDS)
     server = psutil.Process(studio.process.pid)
     server.cpu_percent()
     written = await watch(studio.home / "jobs" / run / "events.jsonl", seconds)
     busy = server.cpu_percent()
-    await asyncio.sleep(2)
+    await asyncio.sleep(SETTLE_SECONDS)
+    await until(lambda: all(max(written) in listener.arrivals() for listener in listeners))
     delays = []
     for transport, listener in connections:
         transport.close()
