@@ -10,7 +10,7 @@ STOCK_TRL = Peer("peft", 16, checkpointing=False)
 
 def main() -> None:
     arguments = Bench.parser(__doc__).parse_args()
-    bench = Bench(arguments.dolly.resolve(), arguments.tokenizer, arguments.work.resolve())
+    bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
     bench.share_tokenizer()
     bench.write_models(FAMILIES)
     pairs = {}

@@ -33,18 +33,19 @@ class Peer:
     pad_to: int | None = None
     # With TRL's packing: how many packed rows make a step.
     packed_rows: int | None = None
+    script: str = "peer.py"
 
 
 @dataclass(frozen=True)
 class Bench:
-    dolly: Path
+    data: Path
     tokenizer: str
     work: Path
 
     @staticmethod
-    def parser(description: str | None) -> argparse.ArgumentParser:
+    def parser(description: str | None, data: str = "databricks-dolly-15k.jsonl") -> argparse.ArgumentParser:
         parser = argparse.ArgumentParser(description=description)
-        parser.add_argument("dolly", type=Path, help="databricks-dolly-15k.jsonl")
+        parser.add_argument("data", type=Path, help=data)
         parser.add_argument("work", type=Path, help="a folder for the models and the runs")
         parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
         return parser
@@ -62,13 +63,13 @@ class Bench:
 
     def recipe(self, shape: str, **settings: Any) -> Recipe:
         shared = {"method": "lora", "batch_size": 16, "learning_rate": 2e-4, "holdout": 0}
-        return Recipe(model=str(self.work / shape), dataset=str(self.dolly), **{**shared, **settings})
+        return Recipe(model=str(self.work / shape), dataset=str(self.data), **{**shared, **settings})
 
     def tokens(self, recipe: Recipe) -> Path:
         """The rows as Tuneloft tokenises them."""
         table = self.work / "table"
         if not table.exists():
-            import_file(self.dolly, table)
+            import_file(self.data, table)
         return (
             prepare_data(recipe, table, None, self.work / "tokenizer", None, self.work / "tokens") / "train"
         )
@@ -90,7 +91,7 @@ class Contender:
         if peer:
             spec = {**asdict(peer), "recipe": recipe.model_dump(), "tokens": str(bench.tokens(recipe))}
             (self._folder / "peer.json").write_text(json.dumps(spec))
-            self._command = [HERE / "peer.py", self._folder]
+            self._command = [HERE / peer.script, self._folder]
         else:
             (self._folder / "recipe.yaml").write_text(recipe.to_yaml())
             self._command = ["-m", "tuneloft", "train", "recipe.yaml", "--json"]

@@ -27,7 +27,7 @@ def round_trip(unbroken: Contender, broken: Contender) -> str:
     return (
         f"{stopped['status']} at step {stopped['step']}, then {resumed['status']} on the "
         f"{resumed['engine']['name']} path, losses within {gap:.3%} of the unbroken run's.\n"
-        f"  Verdict: {(resumed['result']['verdict'] or {}).get('sentence')}\n"
+        f"  Verdict: {(resumed['verdict'] or {}).get('sentence')}\n"
         f"  Warnings: {[note['text'] for note in resumed['notes'] if note['level'] == 'warning']}\n"
         f"  Merged export: {broken.failure() or broken.run()}"
     )
@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--shape", default="llama-1b")
     parser.add_argument("--methods", nargs="+", default=["full", "qlora"])
     arguments = parser.parse_args()
-    bench = Bench(arguments.dolly.resolve(), arguments.tokenizer, arguments.work.resolve())
+    bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
     bench.write_models([arguments.shape])
     small = {"max_steps": 30, "eval_steps": 15, "holdout": 0.002, "max_length": 512, "token_budget": 1024}
     with ThreadPoolExecutor() as pool:

@@ -38,6 +38,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     # Llama 2's, with a vocabulary large enough for the tokenizer.
     "llama-7b": {"model_type": "llama", **_sizes(4096, 11008, 32, 32, 32, 49152)},
     "llama-1b": {"model_type": "llama", **_sizes(2048, 8192, 16, 32, 8, 128256), **_TIED},
+    "qwen-1.5b": {"model_type": "qwen2", **_sizes(1536, 8960, 28, 12, 2, 151936), **_TIED},
     "gemma-4b": {
         "model_type": "gemma3",
         "text_config": {**_sizes(2560, 10240, 34, 8, 4, 262208), "head_dim": 256, "sliding_window": 1024},

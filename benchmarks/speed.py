@@ -179,7 +179,7 @@ def main() -> None:
     parser = Bench.parser(__doc__)
     parser.add_argument("--cases", nargs="+", choices=[*CASES, "epoch"], default=[*CASES, "epoch"])
     arguments = parser.parse_args()
-    bench = Bench(arguments.dolly.resolve(), arguments.tokenizer, arguments.work.resolve())
+    bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
     bench.share_tokenizer()
     bench.write_models(CASES[case][0] if case in CASES else "llama-8b" for case in arguments.cases)
     ceiling = float(subprocess.check_output([sys.executable, "-c", CEILING]))

@@ -43,6 +43,7 @@ FAMILIES = {
         "top_k_experts": 2,
         "moe_intermediate_size": 64,
     },
+    "gpt_oss": {**SIZES, **GEMMA, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 
 

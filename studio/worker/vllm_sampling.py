@@ -44,7 +44,8 @@ def vllm_arguments(course: "Course", stop_ids: Collection[int], processes: ExitS
             "trust_remote_code": course.recipe.trust_remote_code,
         }
     announce(course.folder, "Starting vLLM")
-    url = processes.enter_context(serve(_command(course, longest))) if ranks.is_first() else None
+    command = server_command(str(course.prepared.model.path), longest, course.recipe.trust_remote_code)
+    url = processes.enter_context(serve(command)) if ranks.is_first() else None
     return {
         **shared,
         "vllm_mode": "server",
@@ -116,14 +117,11 @@ def _once_healthy(server: "subprocess.Popen[bytes]", url: str) -> str:
     )
 
 
-def _command(course: "Course", longest: int) -> list[str]:
+def server_command(model: str, longest: int, trust_remote_code: bool) -> list[str]:
     from trl.scripts.vllm_serve import ScriptArguments, build_command
 
     arguments = ScriptArguments(
-        model=str(course.prepared.model.path),
-        host="127.0.0.1",
-        max_model_len=longest,
-        trust_remote_code=course.recipe.trust_remote_code,
+        model=model, host="127.0.0.1", max_model_len=longest, trust_remote_code=trust_remote_code
     )
     command: list[str] = build_command(arguments)
     return command

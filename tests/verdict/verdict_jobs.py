@@ -54,7 +54,19 @@ def _run_out_of_memory(prompts):
 fail_in_generation = partial(_when_generating, _fail)
 stop_in_generation = partial(_when_generating, partial(_send, signal.SIGTERM))
 die_in_generation = partial(_when_generating, partial(_send, signal.SIGKILL))
-lack_memory_for_large_batches = partial(_when_generating, _run_out_of_memory)
+
+
+def lack_memory_for_large_batches():
+    from tuneloft.worker.judging.examiner import Examiner
+
+    _when_generating(_run_out_of_memory)
+    score = Examiner.score
+
+    def score_rows_in_pieces(self, who):
+        self._scored_tokens = 24
+        return score(self, who)
+
+    Examiner.score = score_rows_in_pieces
 
 
 def leave_no_time_for_answers():
@@ -65,15 +77,14 @@ def leave_no_time_for_answers():
 
 
 def make_the_held_out_loss_rise_after_step_2():
-    from tuneloft.worker.training import Training
+    from tuneloft.worker.trainers.supervised import TaskTrainer
 
-    measure = Training._held_out_loss
+    measure = TaskTrainer.held_out_figures
 
     def rising(self):
-        self.last_held_out_loss = measure(self) + 10 * max(0, self.trainer.state.global_step - 2)
-        return self.last_held_out_loss
+        return {"loss": measure(self)["loss"] + 10 * max(0, self.state.global_step - 2)}
 
-    Training._held_out_loss = rising
+    TaskTrainer.held_out_figures = rising
 
 
 def track_offline_and_stop_at_step_2():

@@ -22,7 +22,11 @@ from tuneloft.recipe import Recipe
 ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
 # Forking from a process that has imported Unsloth saves 20 s a job. CUDA does not survive a fork.
 PROCESSES = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
-PROCESSES.set_forkserver_preload(["tuneloft.worker.training", "tuneloft.worker.preparing", "tuneloft.worker.trainers.supervised"])
+PROCESSES.set_forkserver_preload(
+    ["tuneloft.worker.training", "tuneloft.worker.preparing", "tuneloft.worker.trainers.supervised"]
+)
+# Ranks that fall out of step wait for each other for hours.
+RANK_SECONDS = 300
 # How closely two computations of one loss agree, in 32 bits or in 16.
 CLOSE = 2e-2 if ON_GPU else 1e-4
 
@@ -44,7 +48,9 @@ COUNTING = [
     {"prompt": f"Count from {n} to {n + n % 7}.", "completion": f"<n> {list(range(n, n + n % 7 + 1))}"}
     for n in range(48)
 ]
-PAIRS = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "No, thanks."} for row in COUNTING]
+PAIRS = [
+    {"prompt": row["prompt"], "chosen": row["completion"], "rejected": "No, thanks."} for row in COUNTING
+]
 
 
 class Job:
@@ -72,16 +78,10 @@ class Job:
             in_process(_run, self.folder, specs, sabotage, shared=None if sabotage else "unsloth")
             return self
         self._hand_over(specs)
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
-        count = self.recipe.processes
-        ranks = [
-            PROCESSES.Process(target=_run_rank, args=(self.folder, rank, count, port, sabotage))
-            for rank in range(count)
-        ]
-        for act in ("start", "join"):
-            for rank in ranks:
-                getattr(rank, act)()
+        if self.prepared.plan.execution.parallelism == "fsdp" and not ON_GPU:
+            _lasting_process("sharding").submit(_fork_sharded_ranks, self.folder, sabotage).result()
+        else:
+            _run_ranks(PROCESSES, self.folder, sabotage)
         return self
 
     def train_under_torchrun(self):
@@ -114,6 +114,11 @@ class Job:
     @property
     def engine(self):
         return self.events("engine")[-1]
+
+    @property
+    def verdict(self):
+        assert self.ending == "finished"
+        return self.events("finished")[-1]["result"]["verdict"]
 
     @property
     def notes(self):
@@ -149,9 +154,32 @@ def _run(folder, specs, sabotage):
             return
 
 
+def _fork_sharded_ranks(folder, sabotage):
+    """FSDP's code takes another 20 s to import, so one process keeps it."""
+    import tuneloft.worker.sharding  # noqa: F401
+
+    _run_ranks(multiprocessing.get_context("fork"), folder, sabotage)
+
+
+def _run_ranks(processes, folder, sabotage):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    count = folder.read_spec().recipe.processes
+    ranks = [
+        processes.Process(target=_run_rank, args=(folder, n, count, port, sabotage)) for n in range(count)
+    ]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(RANK_SECONDS)
+        rank.kill()
+
+
 def _run_rank(folder, rank, count, port, sabotage):
     """With the variables that torchrun sets."""
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)
+    )
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_RUN_ID="test")
     os.environ["TUNELOFT_HOME"] = str(folder.path.parent / "home")
     from tuneloft.worker import __main__ as worker

@@ -1,0 +1,52 @@
+"""Times whole GRPO steps of 8 GSM8K prompts x 8 answers, in Tuneloft and in stock Unsloth without vLLM."""
+
+from statistics import fmean, median
+
+from contenders import Bench, Contender, Peer
+
+from tuneloft.units import size
+
+STOCK = Peer("unsloth", rows_at_once=16, checkpointing=False, script="grpo_peer.py")
+
+
+def main() -> None:
+    parser = Bench.parser(__doc__, data="GSM8K's train.jsonl")
+    parser.add_argument("--shape", default="qwen-1.5b")
+    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--tokens", type=int, default=256, help="in each answer")
+    arguments = parser.parse_args()
+    bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
+    bench.share_tokenizer()
+    bench.write_models([arguments.shape])
+    # Random weights never stop, and no two answers are equally long in characters, so no work is skipped.
+    recipe = bench.recipe(
+        arguments.shape,
+        rewards=["length"],
+        sampler="builtin",
+        batch_size=64,
+        num_generations=8,
+        max_completion_length=arguments.tokens,
+        max_steps=arguments.steps,
+        learning_rate=1e-6,
+    )
+    seconds = []
+    for contender in (Contender(bench, "Tuneloft", recipe), Contender(bench, "Unsloth", recipe, STOCK)):
+        contender.start()
+        contender.wait()
+        if failure := contender.failure():
+            raise SystemExit(f"{contender.name} failed: {failure}")
+        timed = contender.metrics()[1:]
+        seconds.append(median(metric["seconds"] for metric in timed))
+        print(
+            f"{contender.name}: {seconds[-1]:.2f} s a step, answers of "
+            f"{fmean(metric['completion_length'] for metric in timed):.0f} tokens, "
+            f"{size(max(metric['memory_bytes'] for metric in timed))}",
+            *([] if contender.peer else [note["text"] for note in contender.run()["notes"]]),
+            sep="\n  ",
+            flush=True,
+        )
+    print(f"Tuneloft is {seconds[1] / seconds[0]:.1f} times as fast.")
+
+
+if __name__ == "__main__":
+    main()

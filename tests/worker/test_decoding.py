@@ -1,0 +1,95 @@
+"""Tuned decoding writes what transformers does, on every family, and steps aside where it cannot."""
+
+import pytest
+from tiny_models import FAMILIES
+from worker_jobs import ON_GPU, in_process
+
+PROMPTS = [[5, 900, 31], list(range(100, 125)), [44], [5, 900, 31]]
+# Enough for the buffers to grow.
+TOKENS = 300 if ON_GPU else 45
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("gemma4_text", "gpt_oss")])
+def test_each_step_s_logits_are_the_plain_forward_pass_s(family):
+    errors = in_process(_largest_errors, family, shared="plain")
+
+    assert max(errors.values()) < (0.1 if ON_GPU else 1e-4), errors
+
+
+def test_another_architecture_is_decoded_plainly_and_says_so_once():
+    answers, expected, told = in_process(_write, "gemma4_text", False, shared="plain")
+
+    assert answers == expected
+    assert len(told) == 1
+    assert "gemma4_text" in told[0]
+
+
+def test_wrong_decoding_is_caught_before_it_writes():
+    answers, expected, told = in_process(_write, "llama", True)
+
+    assert answers == expected
+    assert "from the plain forward pass's" in told[0]
+
+
+def _adapted_model(family, dtype):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **FAMILIES[family]), dtype=dtype)
+    targets = r"(?!.*vision).*\.(o|k|qkv|down)_proj"
+    model = get_peft_model(model, LoraConfig(lora_alpha=20, target_modules=targets, init_lora_weights=False))
+    return model.to("cuda" if ON_GPU else "cpu")
+
+
+def _largest_errors(family):
+    """With rows ending at different times, with the adapter and without."""
+    import torch
+
+    from tuneloft.worker.generation import inference
+    from tuneloft.worker.tuned.decoding import TunedDecoding
+
+    dtype = torch.bfloat16 if ON_GPU else torch.float32
+    model = _adapted_model(family, dtype)
+
+    def largest_error():
+        rows, found = [list(prompt) for prompt in PROMPTS], [[] for _ in PROMPTS]
+        decoding = TunedDecoding(model, dtype, max(map(len, PROMPTS)) + TOKENS)
+        unfinished, logits = range(len(PROMPTS)), decoding.start(PROMPTS)
+        for step in range(TOKENS):
+            for place, row_logits in zip(unfinished, logits, strict=True):
+                found[place].append(row_logits[:500].float())
+                rows[place].append(10 + 7 * step + place)
+            unfinished = [place for place in unfinished if step < (4, TOKENS, 9, TOKENS)[place]]
+            if step + 1 < TOKENS:
+                tokens = torch.tensor([rows[place][-1] for place in unfinished], device=model.device)
+                logits = decoding.advance(tokens, unfinished)
+        errors = []
+        for row, steps in zip(rows, found, strict=True):
+            plain = (
+                model(torch.tensor([row[:-1]], device=model.device)).logits[0, -len(steps) :, :500].float()
+            )
+            errors.append(((torch.stack(steps) - plain).norm(dim=1) / plain.norm(dim=1)).max().item())
+        return max(errors)
+
+    with inference(model, dtype):
+        tuned = largest_error()
+        with model.disable_adapter():
+            return {"tuned": tuned, "base": largest_error()}
+
+
+def _write(family, forget_the_past):
+    import torch
+
+    from tuneloft.worker.generation import GREEDY, Generator
+    from tuneloft.worker.tuned import decoding
+
+    if forget_the_past:
+        decoding._Writing.attend = lambda self, layer, query, *_: query
+    model, told = _adapted_model(family, torch.float32).eval(), []
+    answers = [Generator(model, torch.float32, (), told.append).write(PROMPTS, 5, GREEDY) for _ in range(2)]
+    rows = [list(prompt) for prompt in PROMPTS]
+    for row in rows * 5:
+        row.append(model(torch.tensor([row], device=model.device)).logits[0, -1].argmax().item())
+    return answers[1], [row[-5:] for row in rows], told
