@@ -65,7 +65,7 @@ def choose(job: Job, free: Collection[str]) -> list[str] | None:
     wanted = needed_by(job)
     if len(pool()) == 1:
         return list(free)
-    room = {name_of(device): device.free_bytes for device in detect.training_devices()}
+    room = _free_bytes()
     chosen = sorted(free, key=lambda name: -room.get(name, 0))[:wanted]
     planned = job.prepared.plan.execution.peak_bytes if isinstance(job, Run) and job.prepared else 0
     # Another program may be filling a card. Waiting helps only while our own jobs hold some.
@@ -74,7 +74,19 @@ def choose(job: Job, free: Collection[str]) -> list[str] | None:
     return [name for name in pool() if name in chosen]
 
 
-def mask(names: Sequence[str]) -> dict[str, str | None]:
+def _free_bytes() -> dict[str, int]:
+    return {name_of(device): device.free_bytes for device in detect.training_devices()}
+
+
+def in_sight_of(job: Job) -> dict[str, str | None]:
+    """A plan is made for the first card in sight, so that is the emptiest."""
+    if job.stage == "prepare" and len(pool()) > 1:
+        room = _free_bytes()
+        return _mask(sorted(pool(), key=lambda name: -room.get(name, 0)))
+    return _mask(job.cards) if job.cards else {}
+
+
+def _mask(names: Sequence[str]) -> dict[str, str | None]:
     """The changes to an environment that leave only these cards in sight. None unsets."""
     kind = pool()[names[0]].kind
     if kind == "cuda":

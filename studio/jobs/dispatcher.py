@@ -129,7 +129,7 @@ class Dispatcher:
                 return
             if isinstance(job, Run):
                 cards.check_enough(job.recipe)
-            worker = self._launcher.launch(folder, cards.mask(given) if given else {}, _ranks(job))
+            worker = self._launcher.launch(folder, cards.in_sight_of(job), _ranks(job))
         except TuneloftError as error:
             self._end(job, Status.failed, str(error), isinstance(error, InputError))
         except OSError as error:

@@ -90,9 +90,7 @@ def start_run(store: Store, recipe: Recipe, key: str | None = None) -> Run:
 
 def draft_run(store: Store, recipe: Recipe, add: DatasetAdder = add_dataset) -> Run:
     """A run with its folder, not yet on record."""
-    cards.check_enough(recipe)
-    if recipe.cluster:
-        SCHEDULERS[recipe.cluster.target].check(recipe.cluster, store.home.jobs)
+    check_machine(store, recipe)
     recipe, dataset, eval_dataset = resolve(store, recipe, add)
     run = Run(
         name=(recipe.name or "").strip(),
@@ -104,6 +102,13 @@ def draft_run(store: Store, recipe: Recipe, add: DatasetAdder = add_dataset) -> 
     )
     fill_folder(store, recipe, store.folder(run))
     return run
+
+
+def check_machine(store: Store, recipe: Recipe) -> None:
+    """What this machine lacks keeps a run from starting, but not from being planned."""
+    cards.check_enough(recipe)
+    if recipe.cluster:
+        SCHEDULERS[recipe.cluster.target].check(recipe.cluster, store.home.jobs)
 
 
 def resolve(

@@ -2,6 +2,7 @@
 
 from typing import TypeGuard
 
+from sqlalchemy import literal, union_all
 from sqlmodel import Session, col, select
 
 from ..errors import ConflictError, InputError, TuneloftError
@@ -9,15 +10,15 @@ from ..store import history
 from ..store.tables import ACTIVE, JOB_TABLES, Chat, DataUser, Job, Run, Status, now
 
 ON_DEVICE = ("train", "evaluate", "export", "sample", "chat")
+# One query, built once: the dispatcher asks many times a second.
+_ACTIVE_IDS = union_all(
+    *(select(literal(n), table.id).where(col(table.status).in_(ACTIVE)) for n, table in enumerate(JOB_TABLES))
+)
 
 
 def active_jobs(session: Session) -> list[Job]:
     """Oldest first."""
-    jobs = [
-        job
-        for table in JOB_TABLES
-        for job in session.exec(select(table).where(col(table.status).in_(ACTIVE)))
-    ]
+    jobs = [session.get_one(JOB_TABLES[table], id) for table, id in session.execute(_ACTIVE_IDS).all()]
     return sorted(jobs, key=lambda job: job.queued_at)
 
 

@@ -37,7 +37,8 @@ def slurm(tmp_path_factory):
 @pytest.fixture(scope="module")
 def studio(slurm, tmp_path_factory):
     home = tmp_path_factory.mktemp("studio") / "Ann's $HOME #1"
-    with ClusterStudio(home, {"target": "slurm"}, SLURM_CONF=slurm.conf) as studio:
+    habits = {"SQUEUE_PARTITION": "urgent", "SBATCH_JOB_NAME": "mine"}
+    with ClusterStudio(home, {"target": "slurm"}, SLURM_CONF=slurm.conf, **habits) as studio:
         yield studio
 
 

@@ -12,6 +12,7 @@ from tuneloft.hardware import detect
 from tuneloft.hardware.device import Device
 from tuneloft.jobs import cards, chat, runs
 from tuneloft.recipe import RecipeError
+from tuneloft.store.tables import Preview
 
 GIB = 2**30
 
@@ -78,6 +79,7 @@ def test_a_card_that_another_program_fills_is_passed_over(queue, plug_in, monkey
         name: value for name, value in seen_by(queue, first).items() if name.endswith("_VISIBLE_DEVICES")
     }
     assert masks == {"ROCR_VISIBLE_DEVICES": "1"}
+    assert cards.in_sight_of(Preview(stage="prepare"))["ROCR_VISIBLE_DEVICES"] == "1,0"
 
 
 def test_a_card_unlike_the_first_is_left_alone_and_says_so(queue, plug_in):

@@ -3,6 +3,7 @@
 import secrets
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from ...cluster import ClusterJob
@@ -61,8 +62,10 @@ class Attendant:
         assert run.cluster_job
         if scheduler.cluster.by_hand:
             seen = _told_by_events(run, run.cluster_job, moved=run.events_offset > offset)
-        if run.stopping and not scheduler.folder.stop_request.exists():
-            scheduler.folder.stop_request.touch()
+        # Each time, because a job that has only just started removes it. Failing that, the deadline comes.
+        with suppress(OSError):
+            if run.stopping and not scheduler.folder.stop_request.exists():
+                scheduler.folder.stop_request.touch()
         run = self._record(run, seen or run.cluster_job, scheduler)
         if seen is None or seen.state != "ended":
             return None

@@ -1,5 +1,6 @@
 """Slurm: an sbatch script that starts torchrun on each node, and requeues itself near its time limit."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from ...recipe import RecipeError
 from .. import launcher
 from .scheduler import SECONDS_TO_CHECKPOINT, Scheduler
 
+FILTERS = ("SQUEUE_", "SCANCEL_")
 WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SUSPENDED"}
 ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
@@ -59,7 +61,7 @@ class Slurm(Scheduler):
     def python(self) -> str:
         return sys.executable
 
-    def text(self) -> str:
+    def _options(self) -> dict[str, object]:
         cluster, minutes = self.cluster, self.cluster.time_limit_minutes
         gres = ":".join(str(part) for part in ("gpu", cluster.gpu_type, self.gpus) if part)
         warning = min(SECONDS_TO_CHECKPOINT, minutes * 60 // 4) if minutes else SECONDS_TO_CHECKPOINT
@@ -75,17 +77,21 @@ class Slurm(Scheduler):
             "mem": f"{cluster.memory_gb}G" if cluster.memory_gb else None,
             "time": minutes,
             "signal": f"B:USR1@{warning}",
-            "output": f'"{self.folder.log}"',
+            "output": self.folder.log,
             "open-mode": "append",
             "export": "ALL",
         }
-        lines = [f"#SBATCH --{name}={value}" for name, value in options.items() if value]
+        return {name: value for name, value in options.items() if value}
+
+    def text(self) -> str:
+        options = {**self._options(), "output": f'"{self.folder.log}"'}
+        lines = [f"#SBATCH --{name}={value}" for name, value in options.items()]
         return SCRIPT.format(
             options="\n".join([*lines, "#SBATCH --requeue"]),
             folder=shlex.quote(str(self.folder.path)),
             events=self.folder.events.name,
             stop=self.folder.stop_request.name,
-            nodes=cluster.nodes,
+            nodes=self.cluster.nodes,
             processes=self.recipe.processes,
             cores=self.cores,
             node_script=self.node_script.name,
@@ -98,16 +104,15 @@ class Slurm(Scheduler):
     def submit(self) -> None:
         # The job inherits this: tokens reach it without being written down, and Slurm chooses the cards.
         environment = launcher.environment(self.home, dict.fromkeys(MASKS))
-        # The variable would outrank the script, and the job is found by its name.
-        self.ask(["sbatch", f"--job-name={self.name}", str(self.file)], environment)
+        # Said again here, because SBATCH_ variables outrank the script.
+        options = [f"--{name}={value}" for name, value in self._options().items()]
+        self.ask(["sbatch", *options, str(self.file)], environment)
 
     def look(self) -> ClusterJob:
-        listed = self.ask(
-            ["squeue", "--noheader", "--states=all", f"--name={self.name}", "--format=%i %T %r"]
-        )
+        listed = self._about_the_job("squeue", "--all", "--noheader", "--states=all", "--format=%i|%T|%r")
         if not listed.strip():
             return ClusterJob(name=self.name, state="ended", detail="no longer listed", cancelled=True)
-        id, word, reason = listed.splitlines()[0].split(maxsplit=2)
+        id, word, reason = listed.splitlines()[0].split("|", 2)
         state: Literal["waiting", "running", "ended"] = (
             "waiting" if word in WAITING else "ended" if word in ENDED else "running"
         )
@@ -115,4 +120,9 @@ class Slurm(Scheduler):
         return ClusterJob(name=self.name, id=id, state=state, detail=detail, cancelled=word == "CANCELLED")
 
     def cancel(self) -> None:
-        self.ask(["scancel", f"--name={self.name}"])
+        self._about_the_job("scancel")
+
+    def _about_the_job(self, *command: str) -> str:
+        # A user's standing filters would hide it.
+        unfiltered = {name: value for name, value in os.environ.items() if not name.startswith(FILTERS)}
+        return self.ask([*command, f"--name={self.name}"], unfiltered)
