@@ -1,6 +1,7 @@
 """`runs`, `show`, `stop` and `delete`."""
 
 from ..jobs import runs
+from ..verdict import HEADLINES
 from .judging import show_verdict
 from .output import advice, print_json, print_table, say
 from .training import describe, print_run_json
@@ -20,12 +21,13 @@ def list_runs(as_json: bool) -> None:
                 run.name,
                 run.status,
                 f"{run.step}/{run.total_steps}" if run.total_steps else "",
-                "" if run.loss is None else f"{run.loss:.4f}",
+                "" if run.held_out_loss is None else f"{run.held_out_loss:.4f}",
+                next((text for outcome, text in HEADLINES.items() if outcome == run.verdict_outcome), ""),
                 f"{run.created_at.astimezone():%Y-%m-%d %H:%M}",
             )
             for run in found
         ]
-        print_table(("Id", "Name", "Status", "Step", "Loss", "Created"), rows)
+        print_table(("Id", "Name", "Status", "Step", "Held-out loss", "Verdict", "Created"), rows)
 
 
 def show(name: str, as_json: bool) -> None:

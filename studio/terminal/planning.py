@@ -28,7 +28,7 @@ def plan(recipe_file: Path, card: str | None, as_json: bool) -> None:
         print_json(PreviewView.of(preview).model_dump(mode="json"))
     elif preview.prepared:
         _show_audit(preview.prepared.audit, store.folder(preview).data)
-        _show_cost(preview.prepared.plan)
+        _show_cost(preview.prepared.plan, preview.prepared.audit.task)
         _show_advice(preview.prepared.plan)
 
 
@@ -39,7 +39,8 @@ def _show_audit(audit: Audit, data: Path) -> None:
         f"{audit.source_rows:,} rows: {audit.train_rows:,} to train on, {audit.held_out_rows:,} held out, "
         f"{audit.skipped_rows:,} skipped."
     )
-    say(f"{audit.tokens:,} tokens, {audit.trained_share:.0%} of them trained. Stop token: {audit.stop_token}")
+    trained = " in the prompts" if audit.task == "grpo" else f", {audit.trained_share:.0%} of them trained"
+    say(f"{audit.tokens:,} tokens{trained}. Stop token: {audit.stop_token}")
     say(
         f"Tokens in a row: median {audit.median_length:,}, longest {audit.longest:,}. "
         f"max_length is {audit.max_length:,}; {audit.suggested_max_length:,} is suggested."
@@ -53,12 +54,13 @@ def _show_audit(audit: Audit, data: Path) -> None:
         say(f"- {note}")
 
 
-def _show_cost(plan: Plan) -> None:
+def _show_cost(plan: Plan, task: str) -> None:
     chosen, learning = plan.execution, plan.learning
     estimate = " (an estimate: this machine does not have it)" if plan.hypothetical else ""
     say(f"\n{chosen.method} on {plan.device.name}{estimate}", "bold")
+    unit = {"dpo": "pairs", "grpo": "answers"}.get(task, "rows")
     say(
-        f"{learning.total_steps:,} steps of {learning.batch_size:,} rows ({learning.epochs:.3g} epochs): "
+        f"{learning.total_steps:,} steps of {learning.batch_size:,} {unit} ({learning.epochs:.3g} epochs): "
         f"about {duration(chosen.seconds)}, and {size(chosen.disk_bytes)} of disk.\n"
     )
     whole = max(plan.available_bytes, chosen.peak_bytes, 1)
