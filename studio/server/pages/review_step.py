@@ -10,8 +10,7 @@ from pydantic import Json
 
 from ...data import audit
 from ...errors import ConflictError, InputError
-from ...jobs import cards, previews, runs
-from ...jobs.clusters.targets import SCHEDULERS
+from ...jobs import previews, runs
 from ...planning.cards import CARDS
 from ...recipe import Recipe, RecipeError
 from ...store import history
@@ -62,9 +61,7 @@ def review_step(
 def _obstacle(store: Store, recipe: Recipe) -> str | None:
     """What this machine lacks. It keeps a run from starting, but not from being planned."""
     try:
-        cards.check_enough(recipe)
-        if recipe.cluster:
-            SCHEDULERS[recipe.cluster.target].check(recipe.cluster, store.home.jobs)
+        runs.check_machine(store, recipe)
     except RecipeError as error:
         return " ".join(error.problems.values())
     return None
