@@ -34,6 +34,7 @@ _SIGLIP = {
 }
 _SMALL = _sizes(1024, 3072, 6, 16, 4, 49152)
 SHAPES: dict[str, dict[str, Any]] = {
+    "llama-70b": {"model_type": "llama", **_sizes(8192, 28672, 80, 64, 8, 128256)},
     "llama-8b": {"model_type": "llama", **_sizes(4096, 14336, 32, 32, 8, 128256)},
     # Llama 2's, with a vocabulary large enough for the tokenizer.
     "llama-7b": {"model_type": "llama", **_sizes(4096, 11008, 32, 32, 32, 49152)},

@@ -61,12 +61,12 @@ def speed_of(device: Device) -> Speed:
 
 
 def link_speed(device: Device, nodes: int) -> float:
-    """Bytes a second between ranks. Data-centre cards are assumed to have their usual links."""
+    """Bytes a second between ranks. Data-centre cards are taken to have a fast network card each."""
     if device.kind == "cpu":
         return 1e9
     if speed_of(device).bytes_per_second < 1e12 or "RTX" in device.name:
         return 12e9 if nodes == 1 else 3e9
-    return 250e9 if nodes == 1 else 150e9
+    return 150e9
 
 
 def _card(

@@ -67,7 +67,7 @@ def test_dpo_after_sft_is_measured_against_the_sft_model(tmp_path, tiny_model):
 def test_grpo_after_sft_raises_its_reward_and_keeps_each_step_s_answers(tmp_path, tiny_model):
     rows = [{"prompt": f"Is {n} lucky?", "completion": "no" if n % 4 else "yes"} for n in range(48)]
     first = Job(tmp_path / "sft", tiny_model, rows=rows, method="full", max_steps=30, holdout=0).train()
-    settings = {"batch_size": 32, "num_generations": 16, "max_steps": 12, "learning_rate": 0.002}
+    settings = {"batch_size": 32, "num_generations": 16, "max_steps": 12, "learning_rate": 0.005}
     settings |= {"rewards": [{"name": "regex", "pattern": "^yes$", "weight": 2}, "length"], "holdout": 0.25}
     job = Job(tmp_path / "grpo", tiny_model, start=first, rows=rows, **GRPO | settings, verdict_answers=12)
     job.train()
