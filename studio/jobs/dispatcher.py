@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 import threading
 import time
 from collections.abc import Collection, Iterator
@@ -184,6 +185,8 @@ class Dispatcher:
             )
 
     def _conclude(self, job: Job, disk_was_full: bool) -> None:
+        # safetensors removes the file that did not fit, and raises an error of its own.
+        disk_was_full |= os.strerror(errno.ENOSPC) in (job.ending or {}).get("message", "")
         match job.ending:
             case {"kind": "finished", "result": result}:
                 try:
