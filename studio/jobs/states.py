@@ -1,8 +1,9 @@
 """How a job moves between queued, running and its three ends. Each move is announced on its stream."""
 
+from itertools import compress
 from typing import TypeGuard
 
-from sqlalchemy import literal, union_all
+import sqlalchemy
 from sqlmodel import Session, col, select
 
 from ..errors import ConflictError, InputError, TuneloftError
@@ -10,15 +11,15 @@ from ..store import history
 from ..store.tables import ACTIVE, JOB_TABLES, Chat, DataUser, Job, Run, Status, now
 
 ON_DEVICE = ("train", "evaluate", "export", "sample", "chat")
-# One query, built once: the dispatcher asks many times a second.
-_ACTIVE_IDS = union_all(
-    *(select(literal(n), table.id).where(col(table.status).in_(ACTIVE)) for n, table in enumerate(JOB_TABLES))
-)
+# Built once: the dispatcher asks many times a second, and most tables have nothing.
+_ACTIVE_IN = [select(table).where(col(table.status).in_(ACTIVE)) for table in JOB_TABLES]
+_ANY_ACTIVE_IN = sqlalchemy.select(*(query.exists() for query in _ACTIVE_IN))
 
 
 def active_jobs(session: Session) -> list[Job]:
     """Oldest first."""
-    jobs = [session.get_one(JOB_TABLES[table], id) for table, id in session.execute(_ACTIVE_IDS).all()]
+    queries = compress(_ACTIVE_IN, session.execute(_ANY_ACTIVE_IN).one())
+    jobs = [job for query in queries for job in session.exec(query)]
     return sorted(jobs, key=lambda job: job.queued_at)
 
 
