@@ -64,12 +64,16 @@ class Dispatcher:
         leaving = threading.Event()
 
         def keep_ticking() -> None:
-            while not leaving.wait(TICK_SECONDS):
+            pause = TICK_SECONDS
+            while not leaving.wait(pause):
+                started = time.thread_time()
                 try:
                     self.tick()
+                    # A long queue makes ticks dear. Spacing them out leaves the CPU to training.
+                    pause = min(max(TICK_SECONDS, 5 * (time.thread_time() - started)), 0.3)
                 except Exception:
                     log.exception("The queue could not be advanced. Trying again.")
-                    leaving.wait(2)
+                    pause = 2
 
         thread = threading.Thread(target=keep_ticking, name="dispatcher", daemon=True)
         thread.start()
