@@ -1,5 +1,8 @@
 """Tiny random models of each family, with a real tokenizer."""
 
+import json
+from pathlib import Path
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SIZES = {
@@ -60,6 +63,8 @@ def make_model(folder, tokenizer_folder, family="llama", **changes):
             weight.data += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer_folder).save_pretrained(folder)
+    if family == "gpt_oss":
+        _store_experts_in_mxfp4(Path(folder))
     if family == "gemma3":  # The real checkpoint has a processor, and Unsloth loads it on a GPU.
         from transformers import Gemma3ImageProcessor, Gemma3Processor
 
@@ -67,3 +72,23 @@ def make_model(folder, tokenizer_folder, family="llama", **changes):
         tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=images)
         Gemma3Processor(Gemma3ImageProcessor(), tokenizer, tokenizer.chat_template).save_pretrained(folder)
     return folder
+
+
+def _store_experts_in_mxfp4(folder):
+    """As the real checkpoint does: blocks of 32 four-bit numbers, each with a power of two."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        weights[f"{name}_blocks"] = torch.randint(
+            256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8
+        )
+        weights[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 122, dtype=torch.uint8)
+    save_file(weights, folder / "packed", metadata={"format": "pt"})
+    (folder / "packed").replace(folder / "model.safetensors")
+    whole = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": whole}
+    (folder / "config.json").write_text(json.dumps(config))

@@ -1,5 +1,6 @@
 """Loads the model through Unsloth and makes the right weights trainable."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -31,6 +32,9 @@ def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
     """`token_ids` are rows of the embedding and the head that an adapter must train as well."""
     execution = prepared.plan.execution
     method, on_cpu = execution.method, prepared.plan.device.kind == "cpu"
+    # A model that is stored in another packed format, as gpt-oss is in MXFP4, is loaded as it is.
+    stored = json.loads((prepared.model.path / "config.json").read_bytes()).get("quantization_config") or {}
+    four_bits = method == "qlora" and stored.get("quant_method", "bitsandbytes") == "bitsandbytes"
     if sharded := execution.parallelism == "fsdp":
         from . import sharding
     placement = (
@@ -41,8 +45,8 @@ def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
             str(prepared.model.path),
             max_seq_length=min(recipe.max_length, 2**17),
             dtype=DTYPES[execution.precision],
-            load_in_4bit=method == "qlora",
-            load_in_16bit=method == "lora",
+            load_in_4bit=four_bits,
+            load_in_16bit=method != "full" and not four_bits,
             full_finetuning=method == "full",
             trust_remote_code=recipe.trust_remote_code,
             use_gradient_checkpointing=False,
@@ -50,7 +54,7 @@ def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
             fix_tokenizer=False,
             **placement,
         )
-    if method == "qlora" and not quantised_modules(model):
+    if four_bits and not quantised_modules(model):
         raise TuneloftError(
             "This model could not be loaded in 4 bits here; the log says why. Use method: lora."
         )

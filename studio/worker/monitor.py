@@ -43,6 +43,7 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         self._signalled = self._save_wanted = self.ended_early = False
         self.held_out_loss: float | None = None
         self._skipped_steps = 0
+        self._ways: dict[int, str] = {}
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
 
     @property
@@ -72,8 +73,7 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         figures: dict[str, Any] = {**own, **self._meter.step_done(step, own.get("tokens"))}
         learning = {"loss": loss, "learning_rate": logs["learning_rate"], "grad_norm": grad_norm}
         if self._recipe.is_distributed:
-            share = {"tokens": self._trainer.engine.tokens, "seconds": self._trainer.engine.seconds}
-            figures["ranks"] = ranks.gather({**share, "memory_bytes": figures["memory_bytes"]})
+            figures["ranks"] = self._ask_the_ranks(figures["memory_bytes"])
             figures["memory_bytes"] = max(rank["memory_bytes"] for rank in figures["ranks"])
         self._folder.emit("metric", step=step, total_steps=total, **learning, **figures)
         numbers = {name: x for name, x in {**learning, **figures}.items() if isinstance(x, int | float)}
@@ -107,6 +107,16 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         # Large checkpoints come less often, so that saving stays under a twentieth of the time.
         self._next_checkpoint = now + max(CHECKPOINT_SECONDS, 20 * (now - self._saving_since))
         self._meter.restart()
+
+    def _ask_the_ranks(self, memory_bytes: int) -> list[dict[str, float]]:
+        engine = self._trainer.engine
+        own = {"tokens": engine.tokens, "seconds": engine.seconds, "memory_bytes": memory_bytes}
+        answers = ranks.gather((own, engine.description))
+        for rank, (_, way) in enumerate(answers):
+            if way not in (engine.description, self._ways.get(rank)):
+                tell(self._folder, Note(text=f"Rank {rank} goes on differently: {way}. The log says why."))
+            self._ways[rank] = way
+        return [figures for figures, _ in answers]
 
     def _request_stop(self, *_: object) -> None:
         self._signalled = True

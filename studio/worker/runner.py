@@ -33,7 +33,7 @@ class Runner:
         """`floor` is the least memory that can be asked for: the longest row, and every layer recomputed."""
         self._folder, self._limits, self._floor = folder, limits, floor
         self._tuned, self._stock, self._sharded = tuned, stock, sharded
-        self._refusal = ""
+        self._refusal = self.description = ""
         self._engine: Engine | None = None
 
     def run(self, work: Callable[[Engine], Result]) -> Result:
@@ -70,7 +70,9 @@ class Runner:
         return self._announce("stock", engine, self._refusal or reason)
 
     def _announce(self, name: str, engine: Engine, reason: str) -> Engine:
-        print(f"Engine: {name}, {self._limits}. {reason}", flush=True)
+        budget, layers = self._limits.token_budget, self._limits.checkpointed_layers
+        self.description = f"{name} path, {budget:,} tokens at a time, {layers} layers recomputed"
+        print(f"Engine: {self.description}. {reason}", flush=True)
         self._folder.emit("engine", name=name, reason=reason, **vars(self._limits))
         return engine
 

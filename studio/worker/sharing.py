@@ -18,6 +18,11 @@ class SharedEngine:
         # This rank's part of the last step.
         self.tokens, self.seconds = 0, 0.0
 
+    @property
+    def description(self) -> str:
+        """How this rank works. Each recovers from a lack of memory by itself."""
+        return self._runner.description
+
     def accumulate(self, rows: Sequence[Row], step: int, divisor: float) -> Tensor:
         """As `Engine.accumulate`. Gradients are summed once a step, outside the engine and its graphs."""
         began, own = time.perf_counter(), [rows[place] for place in _own_places(rows)]

@@ -47,6 +47,8 @@ class StockEngine:
             loss = -(self._scores(batch) * total.new_tensor(weights)).sum() / divisor
             loss.backward(self._loss_scale())
             total += loss.detach()
+        if not (rows or ranks.is_sharded(self._model)):
+            self.gradients()
         return total
 
     def gradients(self) -> list[Tensor]:

@@ -123,7 +123,7 @@ def test_a_kept_checkpoint_can_be_exported_and_evaluated(tmp_path, full):
 
     (tmp_path / "out").mkdir()
     checks = in_process(worker_jobs._export, checkpoint, None, "merged", tmp_path / "out", None)
-    events = verdict_jobs.evaluate(checkpoint, held_out_file(full, tmp_path), tmp_path, answers=0)
+    events = worker_jobs.evaluate(checkpoint, held_out_file(full, tmp_path), tmp_path, answers=0)
 
     assert {check.passed for check in checks} == {True}
     loss = events["finished"][0]["result"]["tuned"]["loss"]
@@ -188,7 +188,7 @@ def test_the_best_step_is_the_result(tmp_path, tiny_model, settings, last_step):
 
 
 def test_evaluating_the_held_out_rows_repeats_the_verdict(tmp_path, judged):
-    events = verdict_jobs.evaluate(judged.folder.result, held_out_file(judged, tmp_path), tmp_path)
+    events = worker_jobs.evaluate(judged.folder.result, held_out_file(judged, tmp_path), tmp_path)
 
     result, verdict = events["finished"][0]["result"], verdict_of(judged)
     for side in ("base", "tuned"):
@@ -200,7 +200,7 @@ def test_evaluating_the_held_out_rows_repeats_the_verdict(tmp_path, judged):
 def test_evaluating_other_columns_names_them(tmp_path, judged):
     (tmp_path / "other.csv").write_text("colour,shape\nred,round\n")
 
-    (failure,) = verdict_jobs.evaluate(judged.folder.result, tmp_path / "other.csv", tmp_path)["failed"]
+    (failure,) = worker_jobs.evaluate(judged.folder.result, tmp_path / "other.csv", tmp_path)["failed"]
 
     assert failure["bad_input"]
     assert "colour" in failure["message"]

@@ -8,21 +8,6 @@ from pathlib import Path
 
 import worker_jobs
 
-from tuneloft.data.importing import import_file
-from tuneloft.job_folder import EvaluateSpec, JobFolder
-
-
-def evaluate(source, file, folder, **options):
-    """The job's events, by kind."""
-    import_file(file, folder / "table")
-    job = JobFolder(folder / "job")
-    spec = EvaluateSpec(source=source, table=folder / "table", **options)
-    worker_jobs.in_process(worker_jobs._run, job, [spec], None, shared="plain")
-    events = {}
-    for event in job.read_events():
-        events.setdefault(event.kind, []).append(event.data)
-    return events
-
 
 def _when_generating(action):
     from tuneloft.worker.generation import Generator

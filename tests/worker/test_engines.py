@@ -73,3 +73,11 @@ def test_a_mixture_of_experts_trains_in_four_bits_on_the_stock_path(tmp_path, sm
     assert job.engine["name"] == "stock"
     assert "gemma4_text" in job.engine["reason"]
     assert job.export("merged", tmp_path / "merged") == []
+
+
+def test_a_model_stored_in_mxfp4_trains_and_exports_its_adapter(tmp_path, smol):
+    job = Job(tmp_path, smol, "gpt_oss").train()
+
+    assert job.curve()[-1] < job.curve()[0]
+    assert job.prepared.exports == ["adapter"]
+    assert job.export("adapter", tmp_path / "adapter") == []

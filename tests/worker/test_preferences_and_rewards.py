@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 import worker_jobs
-from worker_jobs import CLOSE, ON_GPU, PAIRS, Job, in_process
+from worker_jobs import CLOSE, ON_GPU, PAIRS, Job, evaluate, in_process
 
 from tuneloft.completions import read_completions
 
@@ -45,6 +45,8 @@ def test_dpo_learns_the_preference_on_either_path_and_resumes(tmp_path, tiny_mod
     assert [point["reward_accuracy"] for point in tuned.events("evaluation")] == [0.5, 1.0]
     assert tuned.verdict["sentence"] == "Better: preference accuracy rose from 50.0% to 100.0% on 12 rows."
     assert tuned.export("merged", tmp_path / "merged") == []
+    again = evaluate(tuned.folder.result, tmp_path / "tuned/rows.jsonl", tmp_path / "again", answers=2)
+    assert again["finished"][0]["result"]["sentence"].endswith("50.0% to 100.0% on 48 rows.")
 
 
 def test_dpo_s_gradient_is_that_of_the_published_loss(tmp_path, tiny_model):
@@ -85,11 +87,13 @@ def test_grpo_after_sft_raises_its_reward_and_keeps_each_step_s_answers(tmp_path
     early = read_completions(job.folder.path, 1).groups[0].completions
     assert max(early, key=lambda answer: answer.reward).advantage > 0
     assert job.export("adapter", tmp_path / "adapter") == []
+    again = evaluate(job.folder.result, tmp_path / "grpo/rows.jsonl", tmp_path / "again")
+    assert again["finished"][0]["result"]["tuned"]["reward"] > 2.5
 
 
 def test_grpo_with_a_kl_term_and_reused_samples_is_the_same_on_either_path_and_resumed(tmp_path, tiny_model):
     settings = {**GRPO, "beta": 0.1, "num_iterations": 2, "temperature": 0.7, "learning_rate": 0.001}
-    stock = Job(tmp_path / "stock", tiny_model, engine="stock", **settings).train()
+    stock = Job(tmp_path / "stock", tiny_model, engine="stock", checkpointed_layers=2, **settings).train()
     tuned = Job(tmp_path / "tuned", tiny_model, **settings).train(worker_jobs.stop_at_step_1)
     assert tuned.folder.kept_steps() == [2]
     tuned.train()

@@ -61,6 +61,7 @@ def test_a_rank_without_rows_and_one_out_of_memory_change_nothing(tmp_path, tiny
     job = Job(tmp_path / "shared", tiny_model, batch_size=1, token_budget=512, processes=2)
 
     assert_same_training(job.train(worker_jobs.exhaust_rank_1_at_step_2), alone)
+    assert "Rank 1 goes on differently: tuned path, 341 tokens" in job.notes
     assert "idle" in job.prepared.plan.notes[-2].text
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from tiny_models import make_model
 
 from tuneloft.data.importing import import_file
-from tuneloft.job_folder import JobFolder, PrepareSpec, TrainSpec
+from tuneloft.job_folder import EvaluateSpec, JobFolder, PrepareSpec, TrainSpec
 from tuneloft.prepared import Prepared
 from tuneloft.recipe import Recipe
 
@@ -136,6 +136,18 @@ class Job:
         checks = in_process(_export, self.folder.result, base, format, out, damage, shared="plain")
         print(*checks, sep="\n")
         return [check.name for check in checks if not check.passed]
+
+
+def evaluate(source, file, folder, **options):
+    """The job's events, by kind."""
+    import_file(file, folder / "table")
+    job = JobFolder(folder / "job")
+    spec = EvaluateSpec(source=source, table=folder / "table", **options)
+    in_process(_run, job, [spec], None, shared="plain")
+    events = {}
+    for event in job.read_events():
+        events.setdefault(event.kind, []).append(event.data)
+    return events
 
 
 def _run(folder, specs, sabotage):

@@ -88,7 +88,7 @@ class TaskTrainer(Stepwise, GRPOTrainer):  # type: ignore[misc]
             self._measured = self._measure_sample()
         self._write_completions(step + 1)
 
-        loss = self._compute_loss(self.model, self._batch)
+        loss: Tensor = self._compute_loss(self.model, self._batch)
         (slopes,) = torch.autograd.grad(loss, self._policy_scores)
         weighted = [
             row._replace(weights=-row_slopes[: row.trained])

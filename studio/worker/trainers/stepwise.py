@@ -42,7 +42,7 @@ class Course:
         return [range(start, min(count, start + size)) for start in range(0, count, size)]
 
 
-class Stepwise(Trainer):
+class Stepwise(Trainer):  # type: ignore[misc]
     """Goes before a TRL trainer. Each batch is a whole optimizer step, fetched by its number."""
 
     # Set once the trainer exists, since engines are built around it.
@@ -51,6 +51,8 @@ class Stepwise(Trainer):
     def __init__(self, course: Course, reference: Reference | None, model: Any, **options: Any) -> None:
         # TRL narrows a 4-bit model's adapter to bf16, which would also round a resumed one.
         exact = {weight: weight.data for weight in model.parameters() if weight.requires_grad}
+        # A further card in view is vLLM's, and not one to spread batches over.
+        options["args"]._n_gpu = min(1, options["args"].n_gpu)
         super().__init__(model=model, **options)
         for weight, data in exact.items():
             if weight.dtype != data.dtype:

@@ -36,17 +36,29 @@ class TunedDecoding:
         switch = rope.get("original_max_position_embeddings") or config.max_position_embeddings
         if rope.get("rope_type") in ("longrope", "dynamic") and longest > switch:
             raise UnsuitableError(f"this model encodes positions differently past {switch:,} tokens")
-        self._device, self._dtype, self._longest = model.device, dtype, longest
+        self._device, self._dtype, self._longest, self._width = (
+            model.device,
+            dtype,
+            longest,
+            config.hidden_size,
+        )
         self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._decoder = Decoder(model, AdapterCopies(dtype), kernels.Kernels(False), longest, 0, None)
         self._cache: Cache = {}
+        # Positions that the buffers hold, and those that the longest row has filled.
+        self._room = self._reach = 0
+        # The prompt that each row of the buffers belongs to.
+        self._seated: list[int] = []
+        # The graph's inputs and its output.
+        self._positions = self._embedded = self._hidden = torch.empty(0)
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         """The logits of each prompt's next token. A prompt that is given several times is read once."""
         numbers = {prompt: n for n, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         distinct, lengths = list(numbers), [len(prompt) for prompt in numbers]
-        self._reach, last_states = max(lengths), {}
+        self._reach = max(lengths)
+        last_states: dict[int, Tensor] = {}
         for group in split_packed(lengths, PROMPT_TOKENS):
             sizes = [lengths[row] for row in group]
             bounds = self._tensor(np.cumsum([0, *sizes]))
@@ -79,10 +91,7 @@ class TunedDecoding:
             self._reseat(live)
             self._seated, live = list(unfinished), list(range(len(live)))
         chosen = slice(None) if len(live) == len(self._seated) else self._tensor(live)
-        embedded = self._embedding(tokens).to(self._dtype)
-        if self._embedded is None:
-            self._embedded = embedded.new_zeros(len(self._seated), embedded.shape[1])
-        self._embedded[chosen] = embedded
+        self._embedded[chosen] = self._embedding(tokens).to(self._dtype)
 
         if not on_gpu:
             self._step()
@@ -96,7 +105,8 @@ class TunedDecoding:
 
     def _reseat(self, seats: Sequence[int]) -> None:
         """Keep these rows of the buffers, in this order, with room to grow."""
-        self._graph = self._embedded = None
+        self._graph = None
+        self._embedded = torch.zeros(len(seats), self._width, dtype=self._dtype, device=self._device)
         kept = self._tensor(seats)
         # The attention kernel wants rows of its mask aligned.
         self._room = 16 * ceil(min(self._longest, self._reach + GROWTH[self._device.type]) / 16)
@@ -109,7 +119,6 @@ class TunedDecoding:
         self._positions = self._positions[kept]
 
     def _step(self) -> None:
-        assert self._embedded is not None
         self._hidden = self._decoder(self._embedded, _Writing(self._positions, self._cache, self._room))
 
     def _capture(self) -> torch.cuda.CUDAGraph:
@@ -118,7 +127,7 @@ class TunedDecoding:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self._step()
-        with torch.cuda.graph(graph, stream=stream):
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             self._step()
         return graph
 
