@@ -72,7 +72,9 @@ def _state(store: Store, id: str) -> dict[str, Any]:
         "samples": verdicts.samples_of(store, run.id),
         "scorings": verdicts.list_scorings(store, run.id),
         **downloads_of(store, run, None),
-        "speed": curves.recent_mean(store, run, "tokens_per_second", STEPS_AVERAGED),
+        "speed": curves.recent_mean(
+            store, run, "tokens_per_second", STEPS_AVERAGED if run.active else run.step
+        ),
         "memory": curves.recent_mean(store, run, "memory_bytes", 1),
         # From the steps, because the clock would count the days that a run lay stopped.
         "step_seconds": None if run.active else curves.recent_mean(store, run, "seconds", run.step),
