@@ -31,7 +31,9 @@ def estimates(model: str, method: str, tokens: Path) -> list[str]:
             held_out_lengths=np.zeros(0, np.int64),
         )
         run = make_plan(work, hypothetical=True).execution
-        cells.append(f"{run.step_seconds:,.0f} s, {size(run.peak_bytes)}" + ("" if run.fits else ", too much"))
+        cells.append(
+            f"{run.step_seconds:,.0f} s, {size(run.peak_bytes)}" + ("" if run.fits else ", too much")
+        )
     return cells
 
 

@@ -23,7 +23,7 @@ class _Loader(yaml.SafeLoader):
 
 # YAML would make 7 of 007, 8 of 010, false of no, and a date of a run's name.
 for _kind in ("bool", "int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_scalar)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: loader.construct_scalar(node))
 
 
 def read_yaml(text: str | bytes) -> Any:

@@ -150,8 +150,9 @@ class Mapper:
         elif layout.kind == "preference":
             data = self._read_preference(parts)
         else:
-            data = {"messages": self._with_system(self._read_turns(parts), parts)}
-            check_conversation(data["messages"])
+            messages = self._with_system(self._read_turns(parts), parts)
+            check_conversation(messages)
+            data = {"messages": messages}
         wrapper = parts["prompt"] if isinstance(parts.get("prompt"), dict) else {}
         tools = read_tools(parts.get("tools") or wrapper.get("tools"))
         return data | {"tools": tools} if tools else data
