@@ -17,6 +17,7 @@ from tuneloft.store.database import Store
 from tuneloft.store.tables import Run, Status
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from pages.browsing import SPIKE_SHOWS
 from studio_process import StudioProcess
 
 ROUNDS = 5
@@ -28,12 +29,6 @@ DRAWN = """async () => {
     await frame();
     await frame();
     return performance.now();
-}"""
-# Only a spike reaches the upper third of the loss chart. The grid is grey, and the lines are green.
-SPIKE_SHOWS = """() => {
-    const canvas = document.querySelector("[data-chart=loss] canvas");
-    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height / 3);
-    return data.some((red, at) => at % 4 === 0 && data[at + 3] > 20 && data[at + 1] > red + 60);
 }"""
 
 

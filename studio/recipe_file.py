@@ -21,9 +21,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _as_typed(_: _Loader, node: Any) -> Any:
+    return node.value
+
+
 # YAML would make 7 of 007, 8 of 010, false of no, and a date of a run's name.
 for _kind in ("bool", "int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda loader, node: loader.construct_scalar(node))
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _as_typed)
 
 
 def read_yaml(text: str | bytes) -> Any:

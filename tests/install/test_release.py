@@ -15,7 +15,7 @@ from install_sandbox import PROJECT
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-PACKAGES = {"studio": "tuneloft", "web": "tuneloft/web", "migrations": "tuneloft/migrations"}
+PACKAGES = {"studio": "tuneloft", **{name: f"tuneloft/{name}" for name in ("web", "migrations", "examples")}}
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,13 @@ from playwright.sync_api import expect
 
 STAND_INS = [sys.executable, str(Path(__file__).parents[1] / "core" / "stand_ins.py")]
 DOUBLES = "number,double\n" + "".join(f"{n},{2 * n}\n" for n in range(40))
-
-
 HOSTILE = '"><img src=x onerror=alert(1)><b>{{7*7}}'
+# Only a spike reaches the upper third of the loss chart. The grid is grey, and the lines are green.
+SPIKE_SHOWS = """() => {
+    const canvas = document.querySelector("[data-chart=loss] canvas");
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height / 3);
+    return data.some((red, at) => at % 4 === 0 && data[at + 3] > 20 && data[at + 1] > red + 60);
+}"""
 
 
 def start_scripted(studio, script=None, **settings):

@@ -101,6 +101,7 @@ def test_a_sweep_is_queued_ranked_compared_and_downloaded(page, studio, run):
     expect(page.locator("thead th")).to_have_text(
         ["Run", "Learning rate", "Held-out loss", re.compile("Verdict")]
     )
+    expect(page.locator("[data-chart=loss] canvas")).to_be_visible()
     page.get_by_role("img", name="Training loss by step").press("ArrowLeft")
     expect(page.locator(".values")).to_have_text([re.compile("at step 5")] * 2)
     with page.expect_download() as download:

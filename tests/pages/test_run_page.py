@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from browsing import fits_a_phone, follow, is_all_text, press
+from browsing import SPIKE_SHOWS, fits_a_phone, follow, is_all_text, press
 from furnishing import REWARDS, report_grpo_step
 from playwright.sync_api import expect
 
@@ -113,13 +113,7 @@ def test_a_spike_of_one_step_is_drawn_in_a_long_run(page, begin):
     for step in range(2, 4001):
         folder.emit("metric", step=step, loss=99 if step == 2002 else 1)
     expect(loss_reading(page)).to_have_text("Step 4,000: loss 1")
-    area = page.locator("[data-chart=loss] .u-over")
-    box = area.bounding_box()
-    readings = set()
-    for offset in range(-2, 3):
-        area.hover(position={"x": box["width"] / 2 + offset, "y": 50})
-        readings.add(loss_reading(page).text_content())
-    assert "Step 2,002: loss 99" in readings
+    assert page.evaluate(SPIKE_SHOWS)
 
 
 def test_a_note_clones_the_run_with_its_fix(page, studio, begin):

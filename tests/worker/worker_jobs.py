@@ -22,9 +22,8 @@ from tuneloft.recipe import Recipe
 ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
 # Forking from a process that has imported Unsloth saves 20 s a job. CUDA does not survive a fork.
 PROCESSES = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
-PROCESSES.set_forkserver_preload(
-    ["tuneloft.worker.training", "tuneloft.worker.preparing", "tuneloft.worker.trainers.supervised"]
-)
+# The fork server sees the working directory, but not pytest's path.
+PROCESSES.set_forkserver_preload(["tests.worker.preloaded"])
 # Ranks that fall out of step wait for each other for hours.
 RANK_SECONDS = 300
 # How closely two computations of one loss agree, in 32 bits or in 16.
@@ -168,8 +167,12 @@ def _run(folder, specs, sabotage):
 
 def _fork_sharded_ranks(folder, sabotage):
     """FSDP's code takes another 20 s to import, so one process keeps it."""
+    import torch
+
     import tuneloft.worker.sharding  # noqa: F401
 
+    # It also has each job compile for 15 s. Under torchrun, that is left on.
+    torch.compiler.set_stance("force_eager")
     _run_ranks(multiprocessing.get_context("fork"), folder, sabotage)
 
 
