@@ -1,10 +1,12 @@
 """The short list of models that the wizard offers. Any other Hub id or folder works too."""
 
+import re
 from dataclasses import dataclass
 
 from .hardware.device import Device
+from .units import GIB
 
-GIB = 2**30
+HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Finding a model, on the Hub or in a folder, and fixing it to one snapshot."""
 
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
@@ -11,13 +10,14 @@ import httpx
 from huggingface_hub import HfApi, constants, errors, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
 
+from .catalog import HUB_ID
+from .disk import bytes_in
 from .errors import InputError, TuneloftError
 from .job_folder import Progress
 from .prepared import Snapshot
 
 WEIGHTS = "model*.safetensors"
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 HUB_SECONDS = 20
 UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.HfHubHTTPError)
 
@@ -67,13 +67,13 @@ def download_weights(found: Found, progress: Progress) -> None:
         return
     # Bytes on disk are the one measure that holds for every transport the Hub client may pick.
     blobs = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=snapshot.name, repo_type="model"), "blobs")
-    others = _bytes_in(blobs) - (total - sum(found.missing.values()))
+    others = bytes_in(blobs) - (total - sum(found.missing.values()))
     pool = ThreadPoolExecutor(1)
     download = pool.submit(
         snapshot_download, snapshot.name, revision=snapshot.commit, allow_patterns=list(found.missing)
     )
     while wait([download], timeout=0.3).not_done:
-        progress(f"Downloading {snapshot.name}", min(total, _bytes_in(blobs) - others), total)
+        progress(f"Downloading {snapshot.name}", min(total, bytes_in(blobs) - others), total)
     try:
         download.result()
     except (*UNREACHABLE, errors.LocalEntryNotFoundError) as error:
@@ -126,8 +126,7 @@ def _snapshot_in(folder: Path, name: str, commit: str | None) -> Snapshot:
             f"{name} has no config.json, so it is not a transformers model. "
             "Give a whole model: not an adapter, a GGUF file or a parent folder."
         )
-    size = sum(file.stat().st_size for file in folder.glob(WEIGHTS))
-    return Snapshot(name=name, commit=commit, path=folder, weight_bytes=size)
+    return Snapshot(name=name, commit=commit, path=folder, weight_bytes=bytes_in(folder, WEIGHTS))
 
 
 def _no_weights(name: str) -> InputError:
@@ -135,10 +134,3 @@ def _no_weights(name: str) -> InputError:
         f"{name} has no model.safetensors weights. Choose a model in that format, "
         "or load it once with transformers and call save_pretrained."
     )
-
-
-def _bytes_in(folder: Path) -> int:
-    try:
-        return sum(file.stat().st_size for file in folder.iterdir())
-    except FileNotFoundError:  # A finished file was renamed between the listing and the stat.
-        return _bytes_in(folder) if folder.exists() else 0

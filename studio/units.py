@@ -1,5 +1,7 @@
 """Sizes and times in words, the same on pages and in the terminal."""
 
+GIB = 2**30
+
 
 def size(byte_count: float) -> str:
     for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20)):

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from ..disk import bytes_in
 from ..errors import InputError, NotFoundError
 from . import limits
 from .records import Records, RecordWriter, to_json
@@ -149,7 +150,7 @@ def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: 
         rows=rows.count,
         unreadable=unreadable.count,
         checksum=checksum.hexdigest(),
-        size_bytes=sum(file.stat().st_size for file in folder.iterdir()),
+        size_bytes=bytes_in(folder),
         format=format,
         notes=list(dict.fromkeys(notes)),
     )

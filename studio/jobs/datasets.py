@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from sqlmodel import Session, col, select
 
+from ..catalog import HUB_ID
 from ..data.limits import check_file_size
 from ..data.samples import find_sample
 from ..errors import ConflictError, InputError
@@ -17,7 +18,6 @@ from ..store.database import Store
 from ..store.tables import Dataset, Status
 from . import records, states
 
-HUB_ID = re.compile(r"[\w.-]{1,96}(/[\w.-]{1,96})?", re.ASCII)
 LOOKS_LIKE_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|xlsx?|parquet|txt|md|gz|zip)|[./].*", re.IGNORECASE)
 LOOKS_LIKE_ID = re.compile(r"[0-9a-f]{12}")
 

@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from sqlmodel import col, func, select
+from sqlmodel import col, select
 from zipstream import ZipStream
 
+from ..disk import bytes_in, files_in
 from ..errors import ConflictError, InputError, NotFoundError
 from ..job_folder import DEFAULT_QUANTISATION, Quantisation
 from ..llama_cpp import require_llama_cpp
-from ..store import history
+from ..store import adapters, history
 from ..store.database import Store
-from ..store.tables import ACTIVE, AdapterChunk, Export, Push, Run, Status
+from ..store.tables import ACTIVE, Export, Push, Run, Status
 from . import records, states
 from .runs import check_has_weights, find_run, get_run
 
@@ -78,21 +79,16 @@ class AdapterEntry:
 
 def list_adapters(store: Store) -> list[AdapterEntry]:
     """What each finished run made, newest first. For a full run that is a whole model."""
-    sizes = select(AdapterChunk.run_id, func.sum(func.length(AdapterChunk.content)))
     exports = defaultdict(list)
     with store.read() as session:
-        stored = dict(session.exec(sizes.group_by(AdapterChunk.run_id)).all())
+        stored = adapters.stored_bytes(session)
         for export in session.exec(select(Export).order_by(*IN_ORDER)):
             exports[export.run_id].append(export)
         finished = select(Run).where(Run.status == Status.finished).order_by(col(Run.ended_at).desc())
         return [
-            AdapterEntry(run, stored.get(run.id) or _size_on_disk(store, run), exports[run.id])
+            AdapterEntry(run, stored.get(run.id) or bytes_in(store.folder(run).result), exports[run.id])
             for run in session.exec(finished)
         ]
-
-
-def _size_on_disk(store: Store, run: Run) -> int:
-    return sum(path.stat().st_size for path in _files_in(store.folder(run).result))
 
 
 def get_export(store: Store, id: str) -> Export:
@@ -135,7 +131,7 @@ def verified_folder(store: Store, export: Export) -> Path:
 def export_files(store: Store, export: Export) -> dict[str, Path]:
     """A verified export's files, by their names in it."""
     folder = verified_folder(store, export)
-    return {path.relative_to(folder).as_posix(): path for path in _files_in(folder)}
+    return {path.relative_to(folder).as_posix(): path for path in files_in(folder)}
 
 
 def export_file(store: Store, id: str, name: str) -> Path:
@@ -143,10 +139,6 @@ def export_file(store: Store, id: str, name: str) -> Path:
     if name not in files:
         raise NotFoundError(f"This export has no file {name}. It has {', '.join(files)}.")
     return files[name]
-
-
-def _files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
 @dataclass(frozen=True)

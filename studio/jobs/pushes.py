@@ -2,11 +2,11 @@
 
 from sqlmodel import col, select
 
+from ..catalog import HUB_ID
 from ..errors import InputError
 from ..store.database import Store
 from ..store.tables import Push
 from . import records, states
-from .datasets import HUB_ID
 from .exports import get_export, verified_folder
 from .runs import find_run
 

@@ -1,7 +1,6 @@
 """What takes space on the disks, and giving it back."""
 
 import contextlib
-import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -10,11 +9,13 @@ from typing import Literal
 
 from huggingface_hub import constants, errors, scan_cache_dir
 from pydantic import BaseModel
-from sqlmodel import Session, func, select
+from sqlmodel import Session, select
 
+from ..disk import bytes_in
 from ..errors import ConflictError, NotFoundError
+from ..store.adapters import stored_bytes
 from ..store.database import Store
-from ..store.tables import JOB_TABLES, AdapterChunk, Dataset, DataUser, Export, Job, Run, Status
+from ..store.tables import JOB_ID, JOB_TABLES, Dataset, DataUser, Export, Job, Run, Status
 from . import datasets, exports, runs, states
 
 Kind = Literal["cache", "leftovers", "checkpoints", "export", "run", "dataset", "model"]
@@ -108,9 +109,9 @@ def _item(
 
 def _rebuildable(store: Store, session: Session, active: list[Job]) -> Iterator[Item]:
     title, cost = "Tokens, adapter folders and compiled kernels", "They are made again when they are needed."
-    yield _item("cache", "", title, _bytes_in(*_caches(store)), bool(active), cost)
+    yield _item("cache", "", title, sum(map(bytes_in, _caches(store))), bool(active), cost)
     title, cost = "Left by interrupted uploads and deletions", "Nothing in this studio uses them."
-    yield _item("leftovers", "", title, _bytes_in(*_leftovers(store, session)), False, cost)
+    yield _item("leftovers", "", title, sum(map(bytes_in, _leftovers(store, session))), False, cost)
 
 
 def _caches(store: Store) -> list[Path]:
@@ -125,7 +126,7 @@ def _leftovers(store: Store, session: Session) -> list[Path]:
     # Job folders elsewhere may be shared with another home.
     for parent in (home.datasets, home.jobs):
         if parent.is_relative_to(home.root):
-            found += [path for path in parent.glob("*") if re.fullmatch("[0-9a-f]{10,12}", path.name)]
+            found += [path for path in parent.glob("*") if JOB_ID.fullmatch(path.name)]
     before = time.time() - LEFT_OVER_AFTER_SECONDS
     return [path for path in found if path.name not in known and _changed_at(path) < before]
 
@@ -135,21 +136,20 @@ def _runs_in_use(active: list[Job]) -> set[str]:
 
 
 def _of_runs(store: Store, session: Session, active: list[Job], all_runs: Sequence[Run]) -> Iterator[Item]:
-    sizes = select(AdapterChunk.run_id, func.sum(func.length(AdapterChunk.content)))
-    adapters, busy = dict(session.exec(sizes.group_by(AdapterChunk.run_id)).all()), _runs_in_use(active)
+    adapters, busy = stored_bytes(session), _runs_in_use(active)
     for run in all_runs:
         folder, in_use = store.folder(run), run.id in busy
-        checkpoints = _bytes_in(folder.checkpoints)
+        checkpoints = bytes_in(folder.checkpoints)
         cost = "The result stays." if run.status == Status.finished else "Resuming starts at the first step."
         yield _item("checkpoints", run.id, f"Checkpoints of {run.name}", checkpoints, in_use, cost, run)
-        rest = max(_bytes_in(folder.path) - checkpoints, 0) + adapters.get(run.id, 0)
+        rest = max(bytes_in(folder.path) - checkpoints, 0) + adapters.get(run.id, 0)
         cost = "Deletes the run for good, with its result, metrics, checkpoints and exports."
         yield _item("run", run.id, run.name, rest, in_use, cost, run)
     by_id = {run.id: run for run in all_runs}
     for export in session.exec(select(Export)):
         run, what = by_id[export.run_id], " ".join(filter(None, [export.format, export.quantisation]))
         in_use = export.active or any(getattr(job, "export_id", None) == export.id for job in active)
-        size, cost = _bytes_in(store.folder(export).path), "The run can be exported again."
+        size, cost = bytes_in(store.folder(export).path), "The run can be exported again."
         yield _item("export", export.id, f"Export of {run.name} ({what})", size, in_use, cost, run)
 
 
@@ -157,7 +157,7 @@ def _of_datasets(store: Store, session: Session, active: list[Job]) -> Iterator[
     busy = {id for job in active for id in (job.dataset_ids if isinstance(job, DataUser) else [job.id])}
     cost = "Its runs stay, but cloning one needs the file again."
     for dataset in session.exec(select(Dataset)):
-        size = _bytes_in(datasets.table_folder(store, dataset.id), store.folder(dataset).path)
+        size = bytes_in(datasets.table_folder(store, dataset.id)) + bytes_in(store.folder(dataset).path)
         yield _item("dataset", dataset.id, dataset.name, size, dataset.id in busy, cost)
 
 
@@ -188,16 +188,6 @@ def _disks(store: Store) -> list[Disk]:
             total, _, room = shutil.disk_usage(nearest)
             disks[nearest.stat().st_dev] = Disk(path=path, holds=holds, total_bytes=total, free_bytes=room)
     return list(disks.values())
-
-
-def _bytes_in(*folders: Path) -> int:
-    total = 0
-    for folder in folders:
-        # A job at work renames and removes files.
-        with contextlib.suppress(FileNotFoundError):
-            for path in folder.rglob("*"):
-                total += path.lstat().st_size if path.is_file() else 0
-    return total
 
 
 def _changed_at(path: Path) -> float:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..hardware.device import Device
-
-GIB = 2**30
+from ..units import GIB
 
 
 @dataclass(frozen=True)

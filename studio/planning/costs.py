@@ -5,7 +5,8 @@ from typing import Literal
 
 from ..hardware.device import Device
 from ..recipe import Method, Parallelism, Precision, Recipe, Sampler, Task
-from .cards import GIB, link_speed, speed_of
+from ..units import GIB
+from .cards import link_speed, speed_of
 from .shape import ModelShape
 from .steps import round_up, split_packed, split_padded
 

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from ..hardware.device import Device
 from ..recipe import Method, Parallelism, Precision, Recipe, Task
+from ..units import GIB
 from . import costs
-from .cards import GIB
 from .costs import Setup
 from .learning import batch_size_for, total_steps_for
 from .sampling import choose_sampler

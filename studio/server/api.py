@@ -8,17 +8,16 @@ from fastapi.responses import JSONResponse, PlainTextResponse, Response
 from pydantic import BaseModel
 
 from .. import __version__
-from ..jobs import datasets, hub_token, previews, runs, sweeps
+from ..jobs import credentials, datasets, previews, runs, sweeps
 from ..jobs.views import DatasetView, MetricView, PreviewView, RunView
 from ..recipe import Name, RecipeError, parse_recipe
 from ..store.database import Store
 from ..store.tables import Run, RunSummary
 from .dependencies import MAX_UPLOAD_BYTES, TheStore
-from .failures import Failure
 from .parameters import LARGEST, Changes, Count, EventId, RecipeBody, StartKey
 from .streams import STREAM, feed_of, stream
 
-router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
+router = APIRouter()
 
 
 @router.get("/health")
@@ -149,19 +148,19 @@ def delete_run(store: TheStore, id: str) -> None:
 
 @router.get("/hub-token")
 def has_hub_token(store: TheStore) -> dict[str, bool]:
-    return {"saved": hub_token.has_hub_token(store)}
+    return {"saved": credentials.has_hub_token(store)}
 
 
 @router.put("/hub-token", status_code=204)
 def save_hub_token(store: TheStore, token: Annotated[str, Body(embed=True)]) -> None:
-    hub_token.save_hub_token(store, token)
+    credentials.save_hub_token(store, token)
 
 
 @router.get("/wandb-key")
 def has_wandb_key(store: TheStore) -> dict[str, bool]:
-    return {"saved": hub_token.has_wandb_key(store)}
+    return {"saved": credentials.has_wandb_key(store)}
 
 
 @router.put("/wandb-key", status_code=204)
 def save_wandb_key(store: TheStore, key: Annotated[str, Body(embed=True)]) -> None:
-    hub_token.save_wandb_key(store, key)
+    credentials.save_wandb_key(store, key)

@@ -13,7 +13,7 @@ from ..jobs.dispatcher import Dispatcher
 from ..store.database import Store
 from . import api, chat_api, exports_api, machine_api, openai_api, pages, results_api, rewards_api
 from .access import AccessControl
-from .failures import BodyLimit, translate_errors
+from .failures import BodyLimit, Failure, translate_errors
 from .streams import Feed
 
 
@@ -38,8 +38,9 @@ def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
         redoc_url=None,
     )
     app.state.store = store
-    for routes in (api, results_api, rewards_api, exports_api, machine_api, chat_api, openai_api):
-        app.include_router(routes.router)
+    for routes in (api, results_api, rewards_api, exports_api, machine_api, chat_api):
+        app.include_router(routes.router, prefix="/api", responses={"4XX": {"model": Failure}})
+    app.include_router(openai_api.router)
     app.include_router(pages.router, include_in_schema=False)
     for name in ("static", "vendor"):
         app.mount(f"/{name}", StaticFiles(directory=str(files("tuneloft.web") / name)), name=name)

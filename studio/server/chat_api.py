@@ -13,9 +13,8 @@ from ..recipe import Name
 from ..store.database import Store
 from .dependencies import TheStore
 from .downloads import UNBUFFERED
-from .failures import Failure
 
-router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
+router = APIRouter()
 
 JSON_LINES = "application/x-ndjson"
 

@@ -14,10 +14,9 @@ from ..recipe import Name
 from ..store.tables import JobState
 from .dependencies import TheStore
 from .downloads import send_archive, send_file
-from .failures import Failure
 from .parameters import Step
 
-router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
+router = APIRouter()
 
 
 def _sends(media_type: str) -> dict[int | str, dict[str, Any]]:

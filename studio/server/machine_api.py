@@ -5,9 +5,8 @@ from fastapi import APIRouter
 from ..jobs import cards, storage
 from ..jobs.clusters.submission import Submission, submission_of
 from .dependencies import TheStore
-from .failures import Failure
 
-router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
+router = APIRouter()
 
 
 @router.get("/hardware")

@@ -11,11 +11,10 @@ from ..jobs import comparing, sweeps, verdicts
 from ..jobs.views import ComparisonView, ScoringView, SweepSummary, SweepView
 from ..recipe import Name, Recipe, parse_recipe
 from .dependencies import TheStore
-from .failures import Failure
 from .parameters import LARGEST, Count, StartKey, Step, described_as
 from .streams import feed_of
 
-router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
+router = APIRouter()
 
 RunNames = Annotated[list[str], Query(description="A run's id or name. May be repeated.")]
 CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}

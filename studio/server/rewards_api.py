@@ -14,11 +14,10 @@ from ..recipe import parse_recipe
 from ..rewards.catalog import BUILT_INS, BuiltIn
 from ..rewards.sandbox import sandbox_problem
 from .dependencies import TheStore
-from .failures import Failure
 from .parameters import LARGEST, Count, EventId, RecipeValues
 from .streams import STREAM, feed_of, stream
 
-router = APIRouter(prefix="/api", responses={"4XX": {"model": Failure}})
+router = APIRouter()
 
 
 class RewardList(BaseModel):

@@ -43,21 +43,20 @@ def serve(
         ws="none",
         timeout_graceful_shutdown=3,
     )
-    address = listener.getsockname()
-    shown = (
-        "127.0.0.1"
-        if address[0] in EVERY_INTERFACE
-        else f"[{address[0]}]"
-        if ":" in address[0]
-        else address[0]
-    )
-    link = f"http://{shown}:{address[1]}/?{urlencode({'token': store.home.access_token()})}"
+    address, port = listener.getsockname()[:2]
+    link = f"http://{_as_in_a_link(address)}:{port}/?{urlencode({'token': store.home.access_token()})}"
     print(f"Tuneloft is at {link}\nCtrl-C closes it. A job that is at work goes on.", flush=True)
-    if address[0] not in ("127.0.0.1", "::1"):
+    if address not in ("127.0.0.1", "::1"):
         print("Other machines can reach it, without encryption. An SSH tunnel is safer.", flush=True)
     if browser and _has_desktop():
         threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
     uvicorn.Server(config).run([listener])
+
+
+def _as_in_a_link(address: str) -> str:
+    if address in EVERY_INTERFACE:
+        return "127.0.0.1"
+    return f"[{address}]" if ":" in address else address
 
 
 def _listen(host: str, port: int | None) -> socket.socket:

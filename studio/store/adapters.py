@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 from filelock import FileLock
-from sqlmodel import col, delete, func, select
+from sqlmodel import Session, col, delete, func, select
 
+from ..disk import files_in
 from ..errors import TuneloftError
 from .database import Store
 from .tables import AdapterChunk, Run
@@ -19,7 +20,7 @@ def store_adapter(store: Store, run: Run) -> None:
     folder = store.folder(run).result
     if not run.adapter_stored:
         discard_chunks(store, run)
-        for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        for path in files_in(folder):
             _store_file(store, run, path, path.relative_to(folder).as_posix())
         with store.write() as session:
             session.get_one(Run, run.id).adapter_stored = True
@@ -47,6 +48,12 @@ def _store_file(store: Store, run: Run, path: Path, name: str) -> None:
 def discard_chunks(store: Store, run: Run) -> None:
     with store.write() as session:
         session.exec(delete(AdapterChunk).where(col(AdapterChunk.run_id) == run.id))
+
+
+def stored_bytes(session: Session) -> dict[str, int]:
+    """By the run's id."""
+    sizes = select(AdapterChunk.run_id, func.sum(func.length(AdapterChunk.content)))
+    return dict(session.exec(sizes.group_by(AdapterChunk.run_id)).all())
 
 
 def cache_folder(store: Store, run: Run) -> Path:

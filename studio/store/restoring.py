@@ -1,6 +1,5 @@
 """Adds a backup's runs and datasets to a home. All of it is unpacked and checked before anything is added."""
 
-import re
 import shutil
 import tempfile
 import zipfile
@@ -14,14 +13,14 @@ from sqlalchemy import Table
 from sqlalchemy.exc import SQLAlchemyError
 from sqlmodel import Session, SQLModel, select
 
+from ..disk import files_in
 from ..errors import InputError, TuneloftError
 from ..settings import Home
 from ..units import size
 from .backup import DATABASE, FORMAT, LABEL, Contents, Label
 from .database import Store, known_revisions
-from .tables import AdapterChunk, Dataset, Job, Run, Scoring, Status, Sweep, now
+from .tables import JOB_ID, AdapterChunk, Dataset, Job, Run, Scoring, Status, Sweep, now
 
-ID = re.compile(r"[0-9a-f]{10,12}")
 MAX_LABEL_BYTES = 10_000
 TABLES = SQLModel.metadata.tables
 # What reading a broken zip, database or row raises.
@@ -116,7 +115,9 @@ def _extract(archive: zipfile.ZipFile, scratch: Home) -> None:
 def _place_of(name: str, scratch: Home) -> Path:
     kind, _, rest = name.partition("/")
     id, _, inner = rest.partition("/")
-    if name != DATABASE and not (kind in ("datasets", "jobs") and ID.fullmatch(id) and _stays_inside(inner)):
+    if name != DATABASE and not (
+        kind in ("datasets", "jobs") and JOB_ID.fullmatch(id) and _stays_inside(inner)
+    ):
         raise ValueError(f"{name!r} does not belong in it")
     return scratch.jobs.parent if kind == "jobs" else scratch.root
 
@@ -141,7 +142,9 @@ def _checked(scratch: Home, label: Label) -> Store:
         jobs: list[Job] = [*runs, *scorings, *session.exec(select(Dataset))]
         ids = [job.id for job in jobs] + [id for job in (*runs, *scorings) for id in job.dataset_ids]
         paths = session.exec(select(AdapterChunk.path).distinct()).all()
-    strays = [id for id in ids if not ID.fullmatch(id)] + [path for path in paths if not _stays_inside(path)]
+    strays = [id for id in ids if not JOB_ID.fullmatch(id)] + [
+        path for path in paths if not _stays_inside(path)
+    ]
     if strays:
         raise ValueError(f"{strays[0]!r} does not belong in it")
     if len(runs) != label.runs:
@@ -211,7 +214,7 @@ def _copy_rows(old: Session, new: Session, table: Table, at_once: int, **which: 
 
 def _move(source: Path, target: Path) -> None:
     """Over whatever an interrupted restore, or a lost database, left there."""
-    for file in [path for path in source.rglob("*") if path.is_file()]:
+    for file in files_in(source):
         place = target / file.relative_to(source)
         place.parent.mkdir(parents=True, exist_ok=True)
         file.replace(place)

@@ -4,6 +4,7 @@ A change here needs a migration (see `migrations/__init__.py`). So does a new re
 that a column holds as JSON.
 """
 
+import re
 import secrets
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -55,6 +56,10 @@ def _holding(model: type[BaseModel]) -> Any:
 
 _STATUS: Any = Enum(Status, native_enum=False)
 _OPTIONAL_JSON: Any = JSON(none_as_null=True)
+
+
+# A dataset's is the longer.
+JOB_ID = re.compile(r"[0-9a-f]{10,12}")
 
 
 def new_id() -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from ..disk import bytes_in
 from ..errors import InputError, TuneloftError
 from ..job_folder import ExportFormat, ExportSpec, JobFolder, Progress
 from ..llama_cpp import require_llama_cpp
@@ -14,7 +15,7 @@ from ..models import WEIGHTS, download_weights, find_model
 from ..prepared import Check, ExportReport
 from ..units import size
 from .export_support import supported_exports
-from .files import REPORT_FILE, bytes_in, editing, link_or_copy
+from .files import REPORT_FILE, editing, link_or_copy
 from .manifest import Manifest, write_whole
 from .model_card import model_card
 from .reporting import announce, progress_reporter

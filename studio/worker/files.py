@@ -25,7 +25,3 @@ def editing(path: Path) -> Iterator[dict[str, Any]]:
     values = json.loads(path.read_bytes()) if path.exists() else {}
     yield values
     path.write_text(json.dumps(values, indent=2) + "\n")
-
-
-def bytes_in(folder: Path, pattern: str = "*") -> int:
-    return sum(path.stat().st_size for path in folder.glob(pattern))

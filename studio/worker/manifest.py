@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from ..job_folder import JobFolder
 from ..prepared import Snapshot
 from ..recipe import Method, Precision, Recipe
 from ..verdict import Verdict
@@ -49,6 +50,12 @@ class Manifest(BaseModel):
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
         return cls.model_validate_json((folder / FILE_NAME).read_bytes())
+
+
+def inherited_adapter(recipe: Recipe, folder: JobFolder) -> Manifest | None:
+    """An earlier adapter is a run's first weights. An earlier full run is its base model instead."""
+    earlier = Manifest.load(folder.start) if recipe.start_from else None
+    return earlier if earlier and earlier.method != "full" else None
 
 
 def write_whole(path: Path, record: BaseModel) -> None:

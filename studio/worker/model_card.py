@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
+from ..catalog import HUB_ID
 from ..job_folder import ExportFormat, Quantisation
-from ..models import HUB_ID
 from ..planning.planner import METHOD_NAMES
 from ..recipe import Recipe
 from .manifest import Manifest

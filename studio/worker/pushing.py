@@ -9,12 +9,13 @@ import httpx
 from huggingface_hub import CommitOperationAdd, HfApi, constants, errors, get_token
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from ..disk import bytes_in
 from ..errors import InputError, TuneloftError
 from ..job_folder import JobFolder, PushSpec
 from ..planning.plan import Note
 from ..prepared import ExportReport, PushReport
 from ..units import size
-from .files import REPORT_FILE, bytes_in
+from .files import REPORT_FILE
 from .model_card import without_path
 from .reporting import announce, tell
 

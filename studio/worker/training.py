@@ -16,18 +16,18 @@ from ..errors import TuneloftError
 from ..hardware.device import Device
 from ..job_folder import JobFolder, TrainSpec
 from ..planning.advice import Adviser
-from ..planning.cards import GIB
 from ..planning.costs import RUNTIME_BYTES, keeps_reference
 from ..planning.plan import Note
 from ..planning.steps import full_lengths, steps_for
 from ..prepared import Prepared
 from ..recipe import Method, Recipe
+from ..units import GIB
 from ..verdict import Verdict
 from . import ranks
 from .builders import Builders
 from .checkpoints import Best, Checkpoints, move_into_place
 from .engine import DTYPES, Limits
-from .manifest import Manifest, write_whole
+from .manifest import Manifest, inherited_adapter, write_whole
 from .meter import Meter, peak_memory
 from .monitor import Monitor
 from .reference import Reference
@@ -207,9 +207,7 @@ class Training:
         )
 
     def _load(self) -> tuple[Any, Manifest, Reference | None]:
-        earlier = Manifest.load(self.folder.start) if self.recipe.start_from else None
-        # An earlier full run is this one's base model; an earlier adapter is its first weights.
-        inherited = earlier if earlier and earlier.method != "full" else None
+        inherited = inherited_adapter(self.recipe, self.folder)
         token_ids = inherited.token_ids if inherited else list(self.prepared.audit.new_token_ids)
         try:
             model = load_model(self.recipe, self.prepared, token_ids)

@@ -15,7 +15,7 @@ from ..job_folder import JobFolder, PrepareSpec, TrySpec
 from . import preparing
 from .engine import DTYPES
 from .generation import Generator, Sampling, stop_ids_of
-from .manifest import Manifest
+from .manifest import inherited_adapter
 from .reporting import announce, progress_reporter
 from .rewarding import text_of
 
@@ -50,11 +50,9 @@ def _write(spec: TrySpec, example: Example, folder: JobFolder) -> Samples:
         raise InputError(f"Row {example.row:,} is longer than max_length. Choose another row, or raise that.")
 
     announce(folder, f"Loading {prepared.model.name}")
-    earlier = Manifest.load(folder.start) if recipe.start_from else None
-    has_adapter = earlier is not None and earlier.method != "full"
-    token_ids = earlier.token_ids if earlier and has_adapter else prepared.audit.new_token_ids
-    model = load_model(recipe, prepared, token_ids)
-    if has_adapter:
+    inherited = inherited_adapter(recipe, folder)
+    model = load_model(recipe, prepared, inherited.token_ids if inherited else prepared.audit.new_token_ids)
+    if inherited:
         restore_weights(model, folder.start)
 
     stops, notes = stop_ids_of(model, prepared.audit.stop_token_ids), list[str]()

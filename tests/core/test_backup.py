@@ -9,7 +9,7 @@ import stand_ins
 from studio_process import end_workers
 
 from tuneloft.errors import InputError, TuneloftError
-from tuneloft.jobs import exports, hub_token, runs, sweeps, verdicts
+from tuneloft.jobs import credentials, exports, runs, sweeps, verdicts
 from tuneloft.jobs.dispatcher import Dispatcher
 from tuneloft.recipe import parse_recipe
 from tuneloft.settings import Home
@@ -51,7 +51,7 @@ def test_a_restored_run_is_the_same_and_can_be_run_again(queue, new_store, rows_
     run = queue.until(sweeps.ranking(queue.store, sweep.id).places[0].run)
     scoring = queue.until(verdicts.start_scoring(queue.store, run.id, run.dataset_id))
     before, adapter = queue.history(run), files_in(adapters.result_folder(queue.store, run))
-    hub_token.save_hub_token(queue.store, "hf_secret")
+    credentials.save_hub_token(queue.store, "hf_secret")
     secrets = [b"hf_secret", queue.store.home.access_token().encode()]
 
     assert write_backup(queue.store, tmp_path / "backup.zip").runs == 1

@@ -10,7 +10,7 @@ import stand_ins
 from studio_process import wait_until
 
 from tuneloft.errors import ConflictError, InputError
-from tuneloft.jobs import exports, hub_token, pushes
+from tuneloft.jobs import credentials, exports, pushes
 from tuneloft.llama_cpp import PROGRAMS, SETTING
 
 
@@ -102,7 +102,7 @@ def test_an_export_that_failed_its_check_is_not_pushed(queue):
 
 
 def test_the_wandb_key_reaches_the_worker_and_no_record(queue):
-    hub_token.save_wandb_key(queue.store, " secret-for-wandb\n")
+    credentials.save_wandb_key(queue.store, " secret-for-wandb\n")
     folder = queue.store.folder(queue.finished()).path
 
     assert json.loads((folder / "environment.json").read_text())["WANDB_API_KEY"] == "secret-for-wandb"

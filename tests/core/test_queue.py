@@ -12,7 +12,7 @@ from studio_process import is_gone, wait_until
 
 from tuneloft.errors import ConflictError, InputError, NotFoundError
 from tuneloft.hardware.detect import training_device
-from tuneloft.jobs import datasets, dispatcher, exports, hub_token, previews, records, runs, turns
+from tuneloft.jobs import credentials, datasets, dispatcher, exports, previews, records, runs, turns
 from tuneloft.jobs.dispatcher import Dispatcher
 from tuneloft.recipe import parse_recipe
 from tuneloft.store.tables import Run
@@ -39,7 +39,7 @@ def test_a_run_is_prepared_trained_and_recorded(queue):
 
 def test_workers_get_the_hub_token_and_not_the_access_token(queue, monkeypatch):
     monkeypatch.setenv("TUNELOFT_TOKEN", "for-the-server")
-    hub_token.save_hub_token(queue.store, " hf_secret\n")
+    credentials.save_hub_token(queue.store, " hf_secret\n")
 
     folder = queue.store.folder(queue.finished()).path
 

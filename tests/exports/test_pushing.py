@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 from export_tools import on_loopback
 
+from tuneloft.disk import bytes_in
 from tuneloft.job_folder import JobFolder, PushSpec
 from tuneloft.prepared import ExportReport
-from tuneloft.worker.files import REPORT_FILE, bytes_in
+from tuneloft.worker.files import REPORT_FILE
 
 TOKEN = "hf_notARealTokenAtAll"
 FILES = {

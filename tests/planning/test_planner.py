@@ -5,11 +5,12 @@ import pytest
 
 from tuneloft.errors import InputError
 from tuneloft.hardware.device import Device
-from tuneloft.planning.cards import CARDS, GIB
+from tuneloft.planning.cards import CARDS
 from tuneloft.planning.planner import make_plan
 from tuneloft.planning.search import Work
 from tuneloft.planning.shape import ModelShape
 from tuneloft.recipe import Recipe
+from tuneloft.units import GIB
 
 LLAMA_8B = ModelShape.from_config(
     {

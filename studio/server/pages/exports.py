@@ -8,18 +8,19 @@ from fastapi.responses import Response
 
 from ... import llama_cpp
 from ...errors import InputError
-from ...jobs import exports, hub_token, pushes, runs
+from ...jobs import credentials, exports, pushes, runs
 from ...jobs.llama_cpp import latest_fetch, start_fetch, stop_fetch
 from ...prepared import QUANTISATIONS
 from ...store.database import Store
 from ...store.tables import Export, Run
 from ..dependencies import TheStore
+from ..parameters import LARGEST
 from .rendering import PAGE_SIZE, Offset, Posted, redirect, render
 
 router = APIRouter()
 
 # The step of a kept checkpoint, or None for the run's result.
-Checkpoint = Annotated[int | None, Query(ge=0, le=2**53)]
+Checkpoint = Annotated[int | None, Query(ge=0, le=LARGEST)]
 
 
 @router.get("/adapters")
@@ -120,7 +121,7 @@ def _show_export(
         run=runs.get_run(store, export.run_id),
         files={name: path.stat().st_size for name, path in exports.export_files(store, export).items()},
         pushes=[push for push in pushes.list_pushes(store, export.run_id) if push.export_id == export.id],
-        has_token=hub_token.has_hub_token(store),
+        has_token=credentials.has_hub_token(store),
         values=values,
         problem=problem,
     )
@@ -131,7 +132,7 @@ def push(request: Request, store: TheStore, id: str, posted: Posted) -> Response
     export = exports.get_export(store, id)
     try:
         if token := posted.get("hub_token", "").strip():
-            hub_token.save_hub_token(store, token)
+            credentials.save_hub_token(store, token)
         pushes.start_push(store, id, posted.get("repo", ""), private=posted.get("visibility") != "public")
     except InputError as error:
         return _show_export(request, store, export, posted, str(error))

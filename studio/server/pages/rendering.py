@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...data.limits import MAX_UPLOAD_BYTES
 from ...verdict import HEADLINES
+from ..parameters import LARGEST
 from .recipe_form import form_fields
 from .wording import FILTERS
 
@@ -66,4 +67,4 @@ async def _posted(request: Request) -> dict[str, str]:
 
 
 Posted = Annotated[dict[str, str], Depends(_posted)]
-Offset = Annotated[int, Query(ge=0, le=2**53)]
+Offset = Annotated[int, Query(ge=0, le=LARGEST)]

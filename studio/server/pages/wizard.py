@@ -9,7 +9,7 @@ from fastapi.responses import Response
 from ... import catalog
 from ...errors import InputError
 from ...hardware.detect import gpus, training_device
-from ...jobs import datasets, hub_token
+from ...jobs import credentials, datasets
 from ...planning.cards import CARDS
 from ...store.database import Store
 from ..dependencies import TheStore
@@ -46,7 +46,7 @@ def choose_model(request: Request, store: TheStore, draft: TheDraft, posted: Pos
     problems = {}
     if token := posted.get("hub_token"):
         try:
-            hub_token.save_hub_token(store, token)
+            credentials.save_hub_token(store, token)
         except InputError as error:
             problems["hub_token"] = str(error)
     if problems or recipe_form.problems_in(draft.values).keys() & set(recipe_form.MODEL_STEP):
@@ -64,7 +64,7 @@ def _show_models(request: Request, store: Store, draft: Draft, problems: dict[st
         models=catalog.MODELS,
         suggested=catalog.suggest_model(device),
         device=device,
-        has_token=hub_token.has_hub_token(store),
+        has_token=credentials.has_hub_token(store),
     )
 
 
@@ -93,7 +93,7 @@ def _show_settings(request: Request, store: Store, draft: Draft, key_problem: st
         cards={key: card.device.name for key, card in CARDS.items()} | {"cpu": "No GPU"},
         gpus=len(gpus()),
         uses_advanced=any(draft.values.get(name) for group in advanced.values() for name in group),
-        has_wandb_key=hub_token.has_wandb_key(store),
+        has_wandb_key=credentials.has_wandb_key(store),
         key_problem=key_problem,
         advanced=advanced,
         datasets={dataset.id: dataset.name for dataset in datasets.list_datasets(store)},
@@ -107,7 +107,7 @@ def change_settings(request: Request, store: TheStore, draft: TheDraft, posted: 
         return settings_step(request, store, draft)
     if key := posted.get("wandb_key", "").strip():
         try:
-            hub_token.save_wandb_key(store, key)
+            credentials.save_wandb_key(store, key)
         except InputError as error:
             return _show_settings(request, store, draft, str(error))
     # Review sends a recipe with a mistake back to the step that has it.
