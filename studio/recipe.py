@@ -353,7 +353,15 @@ class Recipe(BaseModel):
         return wanted
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.model_dump(exclude_defaults=True), sort_keys=False, allow_unicode=True)
+        return yaml.dump(
+            self.model_dump(exclude_defaults=True), None, _Dumper, sort_keys=False, allow_unicode=True
+        )
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        """Code and long prompts keep their lines."""
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
 
 
 class RecipeError(InputError):

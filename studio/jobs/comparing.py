@@ -68,6 +68,7 @@ def _settings(run: Run) -> dict[str, Any]:
     if run.prepared:
         learning = run.prepared.plan.learning
         settings |= {
+            "task": run.prepared.audit.task,
             "method": run.method,
             "learning_rate": learning.learning_rate,
             "batch_size": learning.batch_size,

@@ -58,14 +58,12 @@ BUILT_INS = {
 }
 
 STARTER_NAME = "my_reward"
-STARTER_CODE = f'''def {STARTER_NAME}(prompts, completions, answer, **columns):
-    """Return a number for each completion, or None for no opinion. Higher is better.
-
-    Each argument is a list with an item for each completion. Any column of the data can be one.
-    """
+STARTER_CODE = f"""def {STARTER_NAME}(prompts, completions, answer, **columns):
+    # Each argument has an item for each completion. Any column can be one.
+    # Return a number for each, higher for better, or None for no opinion.
     texts = [completion[0]["content"] for completion in completions]
     return [1.0 if text.strip().endswith(".") else 0.0 for text in texts]
-'''
+"""
 
 
 def check_recipe(recipe: Recipe) -> None:

@@ -35,6 +35,15 @@ def test_a_value_is_what_was_typed(line, value, recipe):
     assert getattr(recipe(line), line.partition(":")[0]) == value
 
 
+@pytest.mark.parametrize("text", ["Be brief:\n  one line\n", " indented\nno end", "a \n\n\n", "tab\t\r\nend"])
+def test_lines_come_back_from_yaml_as_they_were(text, tmp_path):
+    written = parse_recipe({"model": "m", "dataset": "d", "system": text}).to_yaml()
+    (tmp_path / "r.yaml").write_text(written)
+
+    assert parse_recipe(read_settings(tmp_path / "r.yaml")).system == text
+    assert ("\n  Be brief:\n    one line\n" in written) == text.startswith("Be brief")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_recipe_saved_by_notepad(encoding, recipe):
     assert recipe("name: Café\r", encoding).name == "Café"
