@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import random
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -48,16 +47,14 @@ def main() -> None:
         ]
         train("dpo", pairs, holdout=0.3, epochs=2, verdict_answers=0, sample_answers=0)
     if "grpo" in arguments.tasks:
-        sums = [
-            {"question": f"What is {a} + {b}? Reply with the number alone.", "answer": str(a + b)}
-            for a, b in product(range(1, 16), repeat=2)
-        ]
-        rewards = ["correct_number", "integer_answer", "length"]
+        # The base model rambles on until it is cut off. These pay for a short answer that ends its sentence.
+        rewards = ["length", {"name": "regex", "pattern": "[.!?]$"}]
+        questions = [{"prompt": row["text"]} for row in split(source)]
         train(
             "grpo",
-            sums,
+            questions,
             rewards=rewards,
-            max_completion_length=16,
+            max_completion_length=32,
             max_steps=20,
             holdout=0.3,
             verdict_answers=100,
