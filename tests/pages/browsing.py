@@ -29,6 +29,8 @@ def finish_scripted(studio, script=None, **settings):
 
 def follow(page, name):
     page.get_by_role("link", name=name, exact=True).click()
+    # A test can type before the page's scripts have come.
+    page.wait_for_load_state()
 
 
 def is_all_text(page):

@@ -21,7 +21,7 @@ MEASURES = {
     "stops": "Ends before the length limit",
     "general_loss": "A rise is a sign of forgetting",
     "preference_accuracy": "The chosen answer has gained on the rejected one",
-    "likelier_chosen": "Whatever training did",
+    "likelier_chosen": "By its probability itself, not by its gain",
     "reward": "The weighted sum. Higher is better",
 }
 
