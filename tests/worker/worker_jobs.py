@@ -90,7 +90,8 @@ class Job:
         launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         worker = [f"--nproc-per-node={self.recipe.processes}", "-m", "tuneloft.worker", self.folder.path]
         home = {"TUNELOFT_HOME": str(self.folder.path.parent / "home")}
-        subprocess.run([sys.executable, *launch, *worker], env=os.environ | home, check=False)
+        eager = {} if ON_GPU else {"TORCH_COMPILE_DISABLE": "1"}
+        subprocess.run([sys.executable, *launch, *worker], env=os.environ | home | eager, check=False)
         return self
 
     def _hand_over(self, specs):
@@ -171,7 +172,7 @@ def _fork_sharded_ranks(folder, sabotage):
 
     import tuneloft.worker.sharding  # noqa: F401
 
-    # It also has each job compile for 15 s. Under torchrun, that is left on.
+    # It also has each job compile for 15 s.
     torch.compiler.set_stance("force_eager")
     _run_ranks(multiprocessing.get_context("fork"), folder, sabotage)
 
