@@ -114,6 +114,13 @@ def test_a_spike_of_one_step_is_drawn_in_a_long_run(page, begin):
         folder.emit("metric", step=step, loss=99 if step == 2002 else 1)
     expect(loss_reading(page)).to_have_text("Step 4,000: loss 1")
     assert page.evaluate(SPIKE_SHOWS)
+    area = page.locator("[data-chart=loss] .u-over")
+    box = area.bounding_box()
+    readings = set()
+    for offset in range(-2, 3):
+        area.hover(position={"x": box["width"] / 2 + offset, "y": 50})
+        readings.add(loss_reading(page).text_content())
+    assert "Step 2,002: loss 99" in readings
 
 
 def test_a_note_clones_the_run_with_its_fix(page, studio, begin):

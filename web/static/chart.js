@@ -86,7 +86,7 @@ export function lineChart(figure, { styles, tick, describe, lastStep }) {
   const box = figure.querySelector(".plot");
   const reading = figure.querySelector(".reading");
   const size = () => ({ width: box.clientWidth, height: box.clientHeight });
-  const read = ({ cursor }) => (reading.textContent = describe(cursor.left >= 0 ? cursor.idx : null));
+  const read = (plot) => (reading.textContent = describe(plot.cursor.left >= 0 ? underCursor(plot) : null));
   const isBlank = (line) => line.every((value) => value == null);
   const markIfEmpty = ({ data }) => zoom || box.classList.toggle("waiting", !lastStep() || data.slice(1).every(isBlank));
 
@@ -126,6 +126,17 @@ export function lineChart(figure, { styles, tick, describe, lastStep }) {
   box.addEventListener("blur", () => plot.setCursor({ left: -10, top: -10 }, true, true));
   charts.add(plot);
   return plot;
+}
+
+/** Of the points that share the cursor's pixel, the highest, so that a spike can be read. */
+function underCursor(plot) {
+  const { left, idx } = plot.cursor;
+  const height = (at) => Math.max(...plot.data.slice(1).map((line) => line[at] ?? -Infinity));
+  let highest = idx;
+  for (let at = plot.posToIdx(left - 0.5); at <= plot.posToIdx(left + 0.5); at++) {
+    if (height(at) > height(highest)) highest = at;
+  }
+  return highest;
 }
 
 function zoomToSelection(plot) {
