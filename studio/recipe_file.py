@@ -21,8 +21,8 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _as_typed(_: _Loader, node: Any) -> Any:
-    return node.value
+def _as_typed(loader: _Loader, node: Any) -> Any:
+    return loader.construct_scalar(node)
 
 
 # YAML would make 7 of 007, 8 of 010, false of no, and a date of a run's name.

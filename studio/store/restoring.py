@@ -115,9 +115,8 @@ def _extract(archive: zipfile.ZipFile, scratch: Home) -> None:
 def _place_of(name: str, scratch: Home) -> Path:
     kind, _, rest = name.partition("/")
     id, _, inner = rest.partition("/")
-    if name != DATABASE and not (
-        kind in ("datasets", "jobs") and JOB_ID.fullmatch(id) and _stays_inside(inner)
-    ):
+    of_a_job = kind in ("datasets", "jobs") and JOB_ID.fullmatch(id) and _stays_inside(inner)
+    if name != DATABASE and not of_a_job:
         raise ValueError(f"{name!r} does not belong in it")
     return scratch.jobs.parent if kind == "jobs" else scratch.root
 
@@ -142,9 +141,8 @@ def _checked(scratch: Home, label: Label) -> Store:
         jobs: list[Job] = [*runs, *scorings, *session.exec(select(Dataset))]
         ids = [job.id for job in jobs] + [id for job in (*runs, *scorings) for id in job.dataset_ids]
         paths = session.exec(select(AdapterChunk.path).distinct()).all()
-    strays = [id for id in ids if not JOB_ID.fullmatch(id)] + [
-        path for path in paths if not _stays_inside(path)
-    ]
+    strays = [id for id in ids if not JOB_ID.fullmatch(id)]
+    strays += [path for path in paths if not _stays_inside(path)]
     if strays:
         raise ValueError(f"{strays[0]!r} does not belong in it")
     if len(runs) != label.runs:

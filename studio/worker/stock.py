@@ -48,6 +48,7 @@ class StockEngine:
             loss.backward(self._loss_scale())
             total += loss.detach()
         if not (rows or ranks.is_sharded(self._model)):
+            # Zeros, so that the optimizer steps as it does on the tuned path.
             self.gradients()
         return total
 

@@ -8,7 +8,8 @@ from ...jobs import datasets
 from ...store.database import Store
 from ...store.tables import Dataset
 from ..dependencies import MAX_UPLOAD_BYTES, TheStore
-from .rendering import PAGE_SIZE, Offset, redirect, render
+from ..parameters import Count
+from .rendering import PAGE_SIZE, redirect, render
 
 router = APIRouter(prefix="/datasets")
 
@@ -30,7 +31,7 @@ def upload(request: Request, store: TheStore, file: UploadFile) -> Response:
 
 @router.get("/{id}")
 def browse(
-    request: Request, store: TheStore, id: str, q: str = "", offset: Offset = 0, unreadable: bool = False
+    request: Request, store: TheStore, id: str, q: str = "", offset: Count = 0, unreadable: bool = False
 ) -> Response:
     dataset = datasets.get_dataset(store, id)
     if dataset.table is None:

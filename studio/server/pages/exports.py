@@ -14,8 +14,8 @@ from ...prepared import QUANTISATIONS
 from ...store.database import Store
 from ...store.tables import Export, Run
 from ..dependencies import TheStore
-from ..parameters import LARGEST
-from .rendering import PAGE_SIZE, Offset, Posted, redirect, render
+from ..parameters import LARGEST, Count
+from .rendering import PAGE_SIZE, Posted, redirect, render
 
 router = APIRouter()
 
@@ -24,7 +24,7 @@ Checkpoint = Annotated[int | None, Query(ge=0, le=LARGEST)]
 
 
 @router.get("/adapters")
-def list_adapters(request: Request, store: TheStore, offset: Offset = 0) -> Response:
+def list_adapters(request: Request, store: TheStore, offset: Count = 0) -> Response:
     entries = exports.list_adapters(store)[offset : offset + PAGE_SIZE + 1]
     return render(request, "exports/adapters.html", entries=entries, offset=offset)
 

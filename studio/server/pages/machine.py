@@ -5,7 +5,8 @@ from fastapi.responses import Response
 
 from ...jobs import cards, storage
 from ..dependencies import TheStore
-from .rendering import Offset, redirect, render
+from ..parameters import Count
+from .rendering import redirect, render
 
 router = APIRouter()
 
@@ -16,7 +17,7 @@ def show_hardware(request: Request, store: TheStore) -> Response:
 
 
 @router.get("/storage")
-def show_storage(request: Request, store: TheStore, offset: Offset = 0) -> Response:
+def show_storage(request: Request, store: TheStore, offset: Count = 0) -> Response:
     return render(request, "machine/storage.html", usage=storage.usage(store), offset=offset)
 
 

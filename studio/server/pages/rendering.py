@@ -3,13 +3,12 @@
 from importlib.resources import files
 from typing import Annotated, Any
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...data.limits import MAX_UPLOAD_BYTES
 from ...verdict import HEADLINES
-from ..parameters import LARGEST
 from .recipe_form import form_fields
 from .wording import FILTERS
 
@@ -67,4 +66,3 @@ async def _posted(request: Request) -> dict[str, str]:
 
 
 Posted = Annotated[dict[str, str], Depends(_posted)]
-Offset = Annotated[int, Query(ge=0, le=LARGEST)]

@@ -17,9 +17,10 @@ from ...store import history
 from ...store.database import Store
 from ...store.tables import Preview
 from ..dependencies import TheStore
+from ..parameters import Count
 from . import recipe_form, reward_form
 from .drafts import TheDraft, save_values
-from .rendering import Offset, redirect, render
+from .rendering import redirect, render
 
 router = APIRouter()
 
@@ -88,7 +89,7 @@ def start(request: Request, store: TheStore, draft: TheDraft) -> Response:
 
 
 @router.get("/reviews/{preview_id}/findings/{key}")
-def finding(request: Request, store: TheStore, preview_id: str, key: str, offset: Offset = 0) -> Response:
+def finding(request: Request, store: TheStore, preview_id: str, key: str, offset: Count = 0) -> Response:
     folder = store.folder(previews.get_preview(store, preview_id)).data
     rows = audit.finding_rows(folder, key, offset, FINDING_ROWS_SHOWN + 1)
     return render(

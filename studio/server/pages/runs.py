@@ -16,11 +16,12 @@ from ...jobs.clusters.submission import submission_of
 from ...recipe import Recipe
 from ...store.database import Store
 from ..dependencies import TheStore
+from ..parameters import Count
 from . import curves
 from .drafts import create_draft
 from .exports import downloads_of
 from .recipe_form import to_form
-from .rendering import NOT_STORED, PAGE_SIZE, Offset, redirect, render
+from .rendering import NOT_STORED, PAGE_SIZE, redirect, render
 
 router = APIRouter()
 
@@ -29,7 +30,7 @@ STEPS_AVERAGED = 10
 
 
 @router.get("/")
-def list_runs(request: Request, store: TheStore, offset: Offset = 0) -> Response:
+def list_runs(request: Request, store: TheStore, offset: Count = 0) -> Response:
     page = runs.list_runs(store, PAGE_SIZE + 1, offset)
     if not page and not offset:
         return render(request, "runs/welcome.html", sample=SAMPLES[0], device=training_device())

@@ -10,13 +10,14 @@ from ...jobs import datasets, exports, runs, verdicts
 from ...store import history
 from ...store.database import Store
 from ..dependencies import MAX_UPLOAD_BYTES, TheStore
-from .rendering import PAGE_SIZE, Offset, Posted, redirect, render
+from ..parameters import Count
+from .rendering import PAGE_SIZE, Posted, redirect, render
 
 router = APIRouter()
 
 
 @router.get("/runs/{id}/answers")
-def show_answers(request: Request, store: TheStore, id: str, offset: Offset = 0) -> Response:
+def show_answers(request: Request, store: TheStore, id: str, offset: Count = 0) -> Response:
     run = runs.get_run(store, id)
     if run.verdict is None:
         raise ConflictError(f"{run.name} has no verdict. Once it has finished, score it on a dataset.")
@@ -75,7 +76,7 @@ def _whole_number(text: str, what: str) -> int | None:
 
 
 @router.get("/scorings/{id}")
-def show_scoring(request: Request, store: TheStore, id: str, offset: Offset = 0) -> Response:
+def show_scoring(request: Request, store: TheStore, id: str, offset: Count = 0) -> Response:
     scoring = verdicts.get_scoring(store, id)
     return render(
         request,

@@ -36,12 +36,8 @@ class TunedDecoding:
         switch = rope.get("original_max_position_embeddings") or config.max_position_embeddings
         if rope.get("rope_type") in ("longrope", "dynamic") and longest > switch:
             raise UnsuitableError(f"this model encodes positions differently past {switch:,} tokens")
-        self._device, self._dtype, self._longest, self._width = (
-            model.device,
-            dtype,
-            longest,
-            config.hidden_size,
-        )
+        self._device, self._dtype, self._longest = model.device, dtype, longest
+        self._width = config.hidden_size
         self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._decoder = Decoder(model, AdapterCopies(dtype), kernels.Kernels(False), longest, 0, None)
         self._cache: Cache = {}
