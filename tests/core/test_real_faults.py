@@ -4,11 +4,16 @@ import os
 import shutil
 import signal
 import socket
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import stand_ins
 from small_disk import SmallDiskStudio
-from studio_process import TUNELOFT, StudioProcess, slow, wait_until, workers_of
+from studio_process import TUNELOFT, StudioProcess, end_workers, environment_for, slow, wait_until, workers_of
 
 from tuneloft.jobs import runs
 from tuneloft.settings import Home
@@ -84,6 +89,46 @@ def test_kills_change_no_loss_and_a_restored_run_repeats_them(tmp_path, no_hub):
 
         assert losses(studio, again.id) == pytest.approx(disturbed, rel=1e-5)
         assert export(studio, id)["verified"]
+
+
+@slow
+def test_a_shared_home_and_a_power_cut_change_no_loss(tmp_path, no_hub):
+    home = tmp_path / "home"
+    with StudioProcess(home, environment=no_hub) as first, StudioProcess(home, environment=no_hub) as second:
+        (tmp_path / "doubles.csv").write_text(stand_ins.ROWS)
+        recipe = {**RECIPE, "dataset": str(tmp_path / "doubles.csv")}
+
+        def click_start(server):
+            return server.client.post("/api/runs", json=recipe, headers={"Idempotency-Key": "k"}).json()["id"]
+
+        with ThreadPoolExecutor(4) as clicks:
+            (id,) = set(clicks.map(click_start, [first, second] * 2))
+        run = second.wait_for_run(id, lambda run: run["step"] > 10, SECONDS)
+        os.kill(run["pid"], signal.SIGSTOP)
+        for in_use in (f"runs/{id}", f"datasets/{run['dataset_id']}"):
+            assert second.client.delete(f"/api/{in_use}").status_code == 409
+
+        first.kill()
+        second.kill()
+        end_workers(home)
+        half = home / "jobs" / id / "checkpoints" / "unfinished" / "checkpoint-20"
+        half.mkdir(parents=True, exist_ok=True)
+        (half / "adapter_model.safetensors").write_bytes(b"half")
+        with (home / "jobs" / id / "events.jsonl").open("a") as events:
+            events.write('{"kind": "metric", "st')
+        with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as stranger:
+            with closing(sqlite3.connect(home / "tuneloft.db")) as database, database:
+                database.execute("UPDATE run SET pid = ?", [stranger.pid])
+            first.start()
+            second.start()
+            clone = [*TUNELOFT, "clone", id]
+            subprocess.run(clone, env=environment_for(home, **no_hub), check=True, timeout=SECONDS)
+            stranger.communicate(b"\n")
+
+        (undisturbed,) = {run["id"] for run in first.client.get("/api/runs").json()} - {id}
+        assert losses(second, id) == pytest.approx(losses(first, undisturbed), rel=1e-5)
+        assert stranger.returncode == 0
+        assert workers_of(home) == []
 
 
 @slow
