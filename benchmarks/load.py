@@ -33,7 +33,8 @@ ROUNDS = 5
 SETTLE_SECONDS = 2
 LISTINGS = 20
 WATCH_SECONDS = 0.005
-STEP_WRITTEN = re.compile(rb'"kind": "metric".*?"step": (\d+)')
+# With the comma, or a line that is half written would give a smaller number.
+STEP_WRITTEN = re.compile(rb'"kind": "metric".*?"step": (\d+),')
 STEP_SENT = re.compile(rb'event: metric\ndata: \{"step": (\d+)')
 
 
