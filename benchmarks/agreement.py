@@ -9,12 +9,14 @@ STOCK_TRL = Peer("peft", 16, checkpointing=False)
 
 
 def main() -> None:
-    arguments = Bench.parser(__doc__).parse_args()
+    parser = Bench.parser(__doc__)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
+    arguments = parser.parse_args()
     bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
     bench.share_tokenizer()
-    bench.write_models(FAMILIES)
+    bench.write_models(arguments.families)
     pairs = {}
-    for family in FAMILIES:
+    for family in arguments.families:
         recipe = bench.recipe(family, max_steps=100, max_length=256, compile=True)
         pairs[family] = [
             Contender(bench, f"{family} {bool(peer)}", recipe, peer) for peer in (None, STOCK_TRL)

@@ -151,8 +151,42 @@ class Contender:
         printed: dict[str, Any] = json.loads((self._folder / "out").read_bytes())
         return printed
 
+    def predicted_peak(self) -> int:
+        """Without the driver's own memory, which the allocator's figure leaves out too."""
+        execution = self.run()["plan"]["execution"]
+        return int(execution["peak_bytes"] - execution["memory"]["Runtime"])
+
     def failure(self) -> str | None:
         if not self._process.returncode:
             return None
         logs = [*self._folder.glob("home/jobs/*/worker.log"), self._folder / "errors"]
         return "".join(log.read_text()[-1500:] for log in logs)
+
+
+def time_one_at_a_time(wave: list[Contender], warm_steps: int) -> None:
+    """They warm up together and are paused. Then each finishes with the machine to itself."""
+    for contender in wave:
+        contender.start()
+    try:
+        warming = set(wave)
+        while warming:
+            for contender in list(warming):
+                if len(contender.metrics()) >= warm_steps or not contender.running:
+                    contender.pause()
+                    warming.remove(contender)
+            time.sleep(0.01)
+        for contender in wave:
+            # The step that the pause fell in is not timed either.
+            contender.untimed_steps = len(contender.metrics()) + 1
+            contender.pause(False)
+            while contender.running and len(contender.metrics()) < (contender.recipe.max_steps or 0):
+                time.sleep(0.1)
+            # Saving and exiting wait, so as not to disturb the next one.
+            contender.pause()
+        for contender in wave:
+            contender.pause(False)
+        for contender in wave:
+            contender.wait()
+    finally:  # Ctrl-C must not leave paused processes holding the card.
+        for contender in wave:
+            contender.kill()

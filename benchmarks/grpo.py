@@ -2,7 +2,7 @@
 
 from statistics import fmean, median
 
-from contenders import Bench, Contender, Peer
+from contenders import Bench, Contender, Peer, time_one_at_a_time
 
 from tuneloft.units import size
 
@@ -12,7 +12,7 @@ STOCK = Peer("unsloth", rows_at_once=16, checkpointing=False, script="grpo_peer.
 def main() -> None:
     parser = Bench.parser(__doc__, data="GSM8K's train.jsonl")
     parser.add_argument("--shape", default="qwen-1.5b")
-    parser.add_argument("--steps", type=int, default=4, help="the first is not timed")
+    parser.add_argument("--steps", type=int, default=5, help="the first two are not timed")
     parser.add_argument("--tokens", type=int, default=256, help="in each answer")
     arguments = parser.parse_args()
     bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
@@ -29,22 +29,23 @@ def main() -> None:
         max_steps=arguments.steps,
         learning_rate=1e-6,
     )
+    ours, stock = Contender(bench, "Tuneloft", recipe), Contender(bench, "Unsloth", recipe, STOCK)
+    time_one_at_a_time([ours, stock], warm_steps=1)
     seconds = []
-    for contender in (Contender(bench, "Tuneloft", recipe), Contender(bench, "Unsloth", recipe, STOCK)):
-        contender.start()
-        contender.wait()
+    for contender in (ours, stock):
         if failure := contender.failure():
             raise SystemExit(f"{contender.name} failed: {failure}")
-        timed = contender.metrics()[1:]
-        seconds.append(median(metric["seconds"] for metric in timed))
+        timed = contender.metrics()[contender.untimed_steps :]
+        times = [round(metric["seconds"], 2) for metric in timed]
+        seconds.append(median(times))
         print(
-            f"{contender.name}: {seconds[-1]:.2f} s a step, answers of "
-            f"{fmean(metric['completion_length'] for metric in timed):.0f} tokens, "
-            f"{size(max(metric['memory_bytes'] for metric in timed))}",
-            *([] if contender.peer else [note["text"] for note in contender.run()["notes"]]),
-            sep="\n  ",
-            flush=True,
+            f"{contender.name}: {seconds[-1]:.2f} s a step {times}, "
+            f"answers of {fmean(metric['completion_length'] for metric in timed):.0f} tokens, "
+            f"{size(max(metric['memory_bytes'] for metric in timed))}"
         )
+    run = ours.run()
+    print(f"Tuneloft's peak was {size(run['result']['peak_bytes'])}; planned: {size(ours.predicted_peak())}.")
+    print(*(note["text"] for note in run["notes"]), sep="\n")
     print(f"Tuneloft is {seconds[1] / seconds[0]:.1f} times as fast.")
 
 

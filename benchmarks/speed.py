@@ -1,7 +1,6 @@
 """Tuneloft against its peers on one GPU, with equal rows, steps and LoRA settings.
 
-Contenders that fit on the card together start together. Each is paused after its warm-up steps,
-and then they finish one at a time, so each is timed with the machine to itself.
+Contenders that fit on the card together warm up together, and are timed one at a time.
 """
 
 import json
@@ -10,7 +9,7 @@ import sys
 import time
 from typing import Any
 
-from contenders import Bench, Contender, Peer
+from contenders import Bench, Contender, Peer, time_one_at_a_time
 from shapes import SHAPES
 
 from tuneloft.data.token_file import TokenFile
@@ -39,7 +38,7 @@ CASES: dict[str, tuple[str, dict[str, Any], dict[str, int]]] = {
     "1b-full": ("llama-1b", {"max_steps": 20, "method": "full", "learning_rate": 2e-5}, {OURS: 30}),
     "gemma-4b-lora": ("gemma-4b", {"max_steps": 20}, {OURS: 30, BY_HAND: 28}),
     "7b-short": ("llama-7b", {"max_steps": 16, "method": "qlora", "max_length": 128}, {OURS: 15, PADDED: 8}),
-    "8b-32k-tokens": ("llama-8b", {"max_steps": 12, "batch_size": 152}, {OURS: 56, PACKING: 76}),
+    "8b-32k-tokens": ("llama-8b", {"max_steps": 12, "batch_size": 152}, {OURS: 56, PACKING: 54}),
 }
 # A case is compared with the peers of another that has the same rows and steps.
 SHARED_PEERS = {"8b-qlora-12gb": "8b-qlora"}
@@ -62,30 +61,6 @@ def waves(sizes: dict[Contender, int], room: float) -> list[list[Contender]]:
     return groups
 
 
-def time_one_at_a_time(wave: list[Contender]) -> None:
-    for contender in wave:
-        contender.start()
-    warming = set(wave)
-    while warming:
-        for contender in list(warming):
-            if len(contender.metrics()) >= WARM_STEPS or not contender.running:
-                contender.pause()
-                warming.remove(contender)
-        time.sleep(0.01)
-    for contender in wave:
-        # The step that the pause fell in is not timed either.
-        contender.untimed_steps = len(contender.metrics()) + 1
-        contender.pause(False)
-        while contender.running and len(contender.metrics()) < (contender.recipe.max_steps or 0):
-            time.sleep(0.1)
-        # Saving and exiting wait, so as not to disturb the next one.
-        contender.pause()
-    for contender in wave:
-        contender.pause(False)
-    for contender in wave:
-        contender.wait()
-
-
 def summarise(bench: Bench, contender: Contender, ceiling: float) -> dict[str, Any]:
     if failure := contender.failure():
         return {"failure": failure}
@@ -103,8 +78,6 @@ def summarise(bench: Bench, contender: Contender, ceiling: float) -> dict[str, A
     if contender.peer is None:
         run, recipe = contender.run(), contender.recipe
         execution = run["plan"]["execution"]
-        # The allocator's figure leaves out the driver's own memory, so the prediction does too.
-        predicted = execution["peak_bytes"] - execution["memory"]["Runtime"]
         file = TokenFile(bench.tokens(recipe))
         steps = Steps(file.lengths, recipe.batch_size or 0, recipe.seed)
         trained = sum(int(file.trained[steps.rows(metric["step"] - 1)].sum()) for metric in timed)
@@ -116,7 +89,7 @@ def summarise(bench: Bench, contender: Contender, ceiling: float) -> dict[str, A
         summary |= {
             "peak_gib": round(run["result"]["peak_bytes"] / GIB, 2),
             "share_of_ceiling": round(useful / seconds / ceiling, 3),
-            "predicted_peak_gib": round(predicted / GIB, 2),
+            "predicted_peak_gib": round(contender.predicted_peak() / GIB, 2),
             "predicted_over_measured_time": round(
                 execution["step_seconds"] / len(metrics) / seconds * len(timed), 2
             ),
@@ -148,11 +121,7 @@ def race(bench: Bench, cases: list[str], ceiling: float) -> None:
         sizes |= dict(zip(contenders[case], entrants.values(), strict=True))
     summaries = {}
     for wave in waves(sizes, training_device().free_bytes / GIB - 4):
-        try:
-            time_one_at_a_time(wave)
-        finally:  # Ctrl-C must not leave paused processes holding the card.
-            for contender in wave:
-                contender.kill()
+        time_one_at_a_time(wave, WARM_STEPS)
         for contender in wave:
             summaries[contender] = summarise(bench, contender, ceiling)
             print(contender.name, json.dumps(summaries[contender]), flush=True)

@@ -2,10 +2,9 @@
 
 import pytest
 import worker_jobs
-from worker_jobs import CLOSE, ON_GPU, Job
+from worker_jobs import CLOSE, Job, gpu_only
 
 TUNED = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3_text", "gemma3"]
-gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs TEST_ON_GPU=1")
 
 
 def assert_same_training(job, other):

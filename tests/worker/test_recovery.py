@@ -1,8 +1,11 @@
 """Stopping, resuming, running out of memory and diverging."""
 
+from functools import partial
+
 import pytest
 import worker_jobs
-from worker_jobs import CLOSE, Job
+from tiny_models import make_model
+from worker_jobs import CLOSE, Job, gpu_only, in_process
 
 
 @pytest.mark.parametrize(
@@ -51,6 +54,20 @@ def test_running_out_of_memory_changes_no_loss(tmp_path, tiny_model, undisturbed
 
     assert job.curve() == pytest.approx(undisturbed.curve(), rel=CLOSE)
     assert change in job.notes
+
+
+@gpu_only
+def test_a_card_with_less_memory_than_was_planned_for_changes_no_loss(tmp_path, smol):
+    wide = partial(make_model, intermediate_size=2**15, initializer_range=0.02)
+    model = in_process(wide, tmp_path / "model", smol, shared="plain")
+    rows = [{"prompt": f"Count to {n}.", "completion": str(list(range(n)))} for n in range(40, 88)]
+    settings = {"rows": rows, "batch_size": 16, "token_budget": 4096, "learning_rate": 0.001}
+    roomy = Job(tmp_path / "roomy", model, **settings).train()
+    job = Job(tmp_path / "tight", model, **settings).train(worker_jobs.leave_one_gib)
+
+    assert job.curve() == pytest.approx(roomy.curve(), rel=CLOSE)
+    assert job.engine["name"] == "tuned"
+    assert job.engine["token_budget"] < roomy.engine["token_budget"]
 
 
 def test_running_out_of_memory_with_nothing_left_to_give_names_the_fix(tmp_path, tiny_model):

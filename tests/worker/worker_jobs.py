@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
+import pytest
 from tiny_models import make_model
 
 from tuneloft.data.importing import import_file
@@ -20,6 +21,7 @@ from tuneloft.prepared import Prepared
 from tuneloft.recipe import Recipe
 
 ON_GPU = bool(os.environ.get("TEST_ON_GPU"))
+gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs TEST_ON_GPU=1")
 # Forking from a process that has imported Unsloth saves 20 s a job. CUDA does not survive a fork.
 PROCESSES = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
 # The fork server sees the working directory, but not pytest's path.
@@ -217,11 +219,13 @@ def _export(source, base, format, out, damage):
 
 def _in_step(number, action):
     """Act once, after the engine has done that step's work."""
+    from tuneloft.worker.sharing import SharedEngine
     from tuneloft.worker.stock import StockEngine
     from tuneloft.worker.tuned.engine import TunedEngine
 
     pending = [action]
-    for engine in (TunedEngine, StockEngine):
+    # On a GPU, an engine's own first step is a rehearsal.
+    for engine in (SharedEngine,) if number == 1 else (TunedEngine, StockEngine):
 
         def accumulate(self, rows, step, divisor, original=engine.accumulate):
             loss = original(self, rows, step, divisor)
@@ -273,6 +277,12 @@ def run_out_of_memory_in_evaluation():
         _run_out_of_memory(None)
 
     TunedEngine.summed_loss = fail_once
+
+
+def leave_one_gib():
+    import torch
+
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties().total_memory)
 
 
 def let_rows_leak():

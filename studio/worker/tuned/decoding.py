@@ -19,6 +19,7 @@ from ...planning.steps import split_packed
 from . import attention, kernels
 from .decoder import Decoder, UnsuitableError
 from .gradients import AdapterCopies
+from .passes import capture_stream
 
 # Most prompt tokens in one pass, and how many positions the buffers grow by.
 PROMPT_TOKENS = 8192
@@ -119,7 +120,7 @@ class TunedDecoding:
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         """A step only writes its own position, so the trial step that a capture needs does no harm."""
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        graph, stream = torch.cuda.CUDAGraph(), capture_stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self._step()

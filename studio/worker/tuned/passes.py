@@ -6,6 +6,7 @@ The embedding and the head stay outside the graphs: the head sees only trained t
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from functools import cache
 from math import ceil
 from typing import Any
 
@@ -23,6 +24,12 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """From pinned memory, so that the host does not wait for the GPU."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+@cache
+def capture_stream() -> torch.cuda.Stream:
+    """One for all graphs: cuBLAS keeps a workspace for each stream that it meets, and never frees it."""
+    return torch.cuda.Stream()
 
 
 class Passes:
@@ -93,7 +100,7 @@ class ReplayedPasses(Passes):
     def capture(self, batches: Iterable[Packed]) -> None:
         """One batch of each size, largest first, so that the others fit in the memory it leaves."""
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]] = {}
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        pool, stream = torch.cuda.graph_pool_handle(), capture_stream()
         for batch in batches:
             self._load(batch, 0.0)
             if not self._graphs:
