@@ -45,6 +45,22 @@ SHAPES: dict[str, dict[str, Any]] = {
         "text_config": {**_sizes(2560, 10240, 34, 8, 4, 262208), "head_dim": 256, "sliding_window": 1024},
         "vision_config": _SIGLIP,
     },
+    # A mixture of experts like Gemma 4 26B-A4B, with a fifth of the layers.
+    "gemma4-moe": {
+        "model_type": "gemma4_text",
+        **_sizes(2816, 2112, 6, 16, 8, 262144),
+        **_TIED,
+        "head_dim": 256,
+        "num_global_key_value_heads": 2,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "final_logit_softcapping": 30.0,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
     # One small model of each family, with windows shorter than the rows.
     "llama": {"model_type": "llama", **_SMALL},
     "qwen2": {"model_type": "qwen2", **_SMALL, **_TIED},

@@ -37,6 +37,7 @@ CASES: dict[str, tuple[str, dict[str, Any], dict[str, int]]] = {
     "1b-lora": ("llama-1b", {"max_steps": 40}, {OURS: 12, BY_HAND: 10}),
     "1b-full": ("llama-1b", {"max_steps": 20, "method": "full", "learning_rate": 2e-5}, {OURS: 30}),
     "gemma-4b-lora": ("gemma-4b", {"max_steps": 20}, {OURS: 30, BY_HAND: 28}),
+    "moe-qlora": ("gemma4-moe", {"max_steps": 20, "method": "qlora"}, {OURS: 30}),
     "7b-short": ("llama-7b", {"max_steps": 16, "method": "qlora", "max_length": 128}, {OURS: 15, PADDED: 8}),
     "8b-32k-tokens": ("llama-8b", {"max_steps": 12, "batch_size": 152}, {OURS: 56, PACKING: 54}),
 }

@@ -129,7 +129,7 @@ def _add_adapter(model: Any, recipe: Recipe, token_ids: list[int]) -> Any:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     # PEFT carries an embedding's rows over to a head that is tied to it.
     with_tokens = [embedding] if head.weight is embedding.weight else [embedding, head]
-    return FastModel.get_peft_model(
+    model = FastModel.get_peft_model(
         model,
         r=recipe.lora_rank,
         lora_alpha=recipe.lora_alpha or recipe.lora_rank,
@@ -139,6 +139,11 @@ def _add_adapter(model: Any, recipe: Recipe, token_ids: list[int]) -> Any:
         random_state=recipe.seed,
         trainable_token_indices={names[module]: token_ids for module in with_tokens} if token_ids else None,
     )
+    # On a GPU, Unsloth freezes all that is not LoRA.
+    for name, weight in model.named_parameters():
+        if ".trainable_tokens_delta." in name:
+            weight.requires_grad_()
+    return model
 
 
 def _target_pattern(model: Any, names: dict[Any, str], wanted: list[str]) -> str:

@@ -51,7 +51,8 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         return self._signalled or self._folder.stop_request.exists()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        announce(self._folder, "Checking the engine on this model")
+        compiling = ". Compiling its kernels can take minutes" if self._plan.execution.compile else ""
+        announce(self._folder, f"Checking the engine on this model{compiling}")
         self._start_engine()
         if state.global_step == 0:
             self._evaluate(0)
