@@ -29,7 +29,6 @@ sys.path.insert(0, str(TESTS))
 from studio_process import StudioProcess, wait_until  # noqa: E402
 from tiny_models import SMOL  # noqa: E402
 
-ROUNDS = 5
 SETTLE_SECONDS = 2
 LISTINGS = 20
 WATCH_SECONDS = 0.005
@@ -108,22 +107,25 @@ async def one_round(
     return (last - first) / (written[last] - written[first]), busy, delays
 
 
-def measure_streams(studio: StudioProcess, model: Path, streams: int, seconds: float) -> None:
+def measure_streams(studio: StudioProcess, model: Path, streams: int, seconds: float, pairs: int) -> None:
     run = start_run(studio, model, steps=100_000)
     studio.wait_for_run(run, lambda run: run["step"] > 20)
     # In turns, so that a drift in the machine's speed falls on both alike.
-    rounds = [asyncio.run(one_round(studio, run, count, seconds)) for count in [0, streams] * ROUNDS]
+    rounds = [asyncio.run(one_round(studio, run, count, seconds)) for count in [0, streams] * pairs]
     studio.client.post(f"/api/runs/{run}/stop")
     studio.wait_for_run(run)
     speeds, busy, delays = zip(*rounds, strict=True)
     alone, heard = statistics.mean(speeds[::2]), statistics.mean(speeds[1::2])
+    losses = [without - beside for without, beside in zip(speeds[::2], speeds[1::2], strict=True)]
+    # Two standard errors.
+    margin = 2 * statistics.stdev(losses) / pairs**0.5 / alone
     delays = sorted(itertools.chain(*delays))
     most = delays[int(0.95 * len(delays))]
     print(
         f"{streams} streams: 95% of {len(delays):,} metrics within {most * 1000:.0f} ms, "
         f"the slowest in {delays[-1] * 1000:.0f} ms\n"
         f"  training: {alone:.2f} steps/s without them ({min(speeds[::2]):.2f} to {max(speeds[::2]):.2f}), "
-        f"{heard:.2f} with, so {1 - heard / alone:.1%} slower\n"
+        f"{heard:.2f} with, so {1 - heard / alone:.1%} slower, give or take {margin:.1%}\n"
         f"  server: {statistics.mean(busy[::2]):.0f}% of a core without, "
         f"{statistics.mean(busy[1::2]):.0f}% with"
     )
@@ -167,7 +169,8 @@ def measure_download(studio: StudioProcess, run: str, gigabytes: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=200)
-    parser.add_argument("--seconds", type=float, default=10, help="of each round of streaming")
+    parser.add_argument("--seconds", type=float, default=5, help="of each round of streaming")
+    parser.add_argument("--pairs", type=int, default=30, help="of rounds, with the streams and without")
     parser.add_argument("--runs", type=int, default=2000)
     parser.add_argument("--gigabytes", type=float, default=5)
     options = parser.parse_args()
@@ -185,7 +188,7 @@ def main() -> None:
             if options.runs:
                 measure_listing(studio, finished, options.runs)
             if options.streams:
-                measure_streams(studio, model, options.streams, options.seconds)
+                measure_streams(studio, model, options.streams, options.seconds, options.pairs)
 
 
 if __name__ == "__main__":

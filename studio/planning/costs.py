@@ -16,6 +16,8 @@ RUNTIME_BYTES = int(0.8 * GIB)
 HEAD_LOGITS = 2**27
 KEPT_CHECKPOINTS = 2
 COMPILE_SECONDS = 20
+# Unsloth compiles whole layers.
+STOCK_COMPILE_SECONDS = 60
 # Four bits and two levels of scales.
 _QUANTISED_BYTES = 0.516
 # Answers are written in batches of at most this many tokens, prompts included.
@@ -138,8 +140,9 @@ def _activations(setup: Setup) -> float:
     whole_layers = shape.layers - recomputed + (1 if recomputed else 0)
     in_flight = 3 * shape.intermediate + 8 * shape.hidden
     per_token = whole_layers * _kept_per_token(setup) + 2 * recomputed * shape.hidden + in_flight
-    # A matrix that is unpacked or narrowed for its product.
-    unpacked = 0 if setup.method == "lora" else 2 * max(a * b for a, b in shape.projections.values())
+    # A matrix, or all of a layer's experts, unpacked or narrowed for its product.
+    largest = max(shape.expert_weights, *(a * b for a, b in shape.projections.values()))
+    unpacked = 0 if setup.method == "lora" else 2 * largest
     slack = 1.05 if setup.engine == "tuned" else 1.35
     return slack * setup.width * (per_token * setup.token_budget + unpacked)
 
@@ -208,7 +211,8 @@ def _sampling_seconds(setup: Setup, lengths: list[int], flops: float) -> float:
 
 def start_seconds(setup: Setup) -> float:
     loading = 2 * (setup.shape.text_weights + setup.shape.other_weights) / 1.5e9
-    return (20 if setup.device.kind == "cpu" else 35) + loading + (COMPILE_SECONDS if setup.compile else 0)
+    compiling = COMPILE_SECONDS if setup.engine == "tuned" else STOCK_COMPILE_SECONDS
+    return (20 if setup.device.kind == "cpu" else 35) + loading + (compiling if setup.compile else 0)
 
 
 def verdict_seconds(training_seconds: float) -> float:

@@ -118,8 +118,10 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         engine = "Rows are laid end to end with no padding" + (
             "." if on_cpu else ", and replayed from CUDA graphs."
         )
-    if on_cpu or chosen.engine == "stock":
-        compiling = "Kernels are only compiled for a GPU." if on_cpu else "Unsloth compiles its own layers."
+    if on_cpu:
+        compiling = "Kernels are only compiled for a GPU."
+    elif chosen.engine == "stock":
+        compiling = "Unsloth compiles its own layers, which takes a minute or more at the start."
     elif chosen.compile:
         compiling = f"About {costs.COMPILE_SECONDS} s at the start, repaid in speed or memory."
     else:
@@ -186,7 +188,7 @@ def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
             Note(text=f"The token budget is raised to the longest row, {work.longest_row:,} tokens.")
         )
     if work.recipe.compile is not None and work.recipe.compile != chosen.compile:
-        notes.append(Note(text="The compile setting applies only to the tuned path on a GPU."))
+        notes.append(Note(text="The compile setting applies only on a GPU."))
     if work.recipe.lora_dropout and work.task in ("dpo", "grpo"):
         notes.append(Note(text=f"{work.task.upper()} compares passes over one row, so dropout is left off."))
     if idle := max(0, work.recipe.world_size - work.steps.most_rows):

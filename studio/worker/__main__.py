@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import InputError, TuneloftError
 from ..job_folder import EventKind, JobFolder
+from ..planning.plan import Plan
 from ..prepared import Prepared
 from ..settings import Home
 from .reporting import STOP_SIGNALS, Stopped
@@ -57,7 +58,7 @@ def main(folder: JobFolder) -> int:
     try:
         spec = folder.read_spec()
         if spec.kind == "train":
-            _ask_for_sharding(folder)
+            os.environ |= unsloth_settings(Prepared.model_validate_json(folder.prepared.read_bytes()).plan)
         if spec.kind in WITHOUT_TORCH:
             # Libraries that would import torch if they could now take it for missing.
             sys.modules["torch"] = None  # type: ignore[assignment]
@@ -76,10 +77,14 @@ def main(folder: JobFolder) -> int:
     return 0
 
 
-def _ask_for_sharding(folder: JobFolder) -> None:
-    """Unsloth decides on its patches when it is imported."""
-    if Prepared.model_validate_json(folder.prepared.read_bytes()).plan.execution.parallelism == "fsdp":
-        os.environ["UNSLOTH_FSDP2"] = "1"
+def unsloth_settings(plan: Plan) -> dict[str, str]:
+    """It decides on its patches when it is imported, from the environment."""
+    execution, settings = plan.execution, {}
+    if execution.parallelism == "fsdp":
+        settings["UNSLOTH_FSDP2"] = "1"
+    if plan.device.kind != "cpu" and execution.engine == "stock" and not execution.compile:
+        settings["UNSLOTH_COMPILE_DISABLE"] = "1"
+    return settings
 
 
 def _stop(*_: object) -> None:

@@ -11,6 +11,7 @@ from tuneloft.planning.search import Work
 from tuneloft.planning.shape import ModelShape
 from tuneloft.recipe import Recipe
 from tuneloft.units import GIB
+from tuneloft.worker.__main__ import unsloth_settings
 
 LLAMA_8B = ModelShape.from_config(
     {
@@ -83,6 +84,15 @@ def test_predicted_memory_is_close_to_what_an_h200_measured(settings, measured_g
     assert (sum(memory.values()) - memory["Runtime"]) / GIB == pytest.approx(measured_gib, rel=0.05)
 
 
+def test_four_bit_experts_are_given_room_to_be_unpacked():
+    experts = {"expert_weights": 3 * 128 * 2816 * 704, "active_share": 8 / 128}
+    shape = ModelShape("gemma4_text", 6, 2816, 2112, 4096, 2048, 262144, tied=True, **experts)
+    memory = make_plan(work(shape=shape, method="qlora", token_budget=13312)).execution.memory
+
+    # As an H200 measured.
+    assert (sum(memory.values()) - memory["Runtime"]) / GIB == pytest.approx(23.6, rel=0.05)
+
+
 def test_every_choice_has_a_reason_and_a_users_own_setting_is_not_a_choice():
     plan = make_plan(work(batch_size=32))
 
@@ -97,6 +107,14 @@ def test_every_choice_has_a_reason_and_a_users_own_setting_is_not_a_choice():
 def test_compiling_is_chosen_only_when_it_repays_itself():
     assert make_plan(work()).execution.compile
     assert not make_plan(work(max_steps=5)).execution.compile
+
+
+def test_the_stock_path_compiles_unless_it_is_told_not_to():
+    usual, eager = (make_plan(work(engine="stock", max_steps=5, compile=wish)) for wish in (None, False))
+
+    assert unsloth_settings(usual) == {}
+    assert unsloth_settings(eager) == {"UNSLOTH_COMPILE_DISABLE": "1"}
+    assert eager.execution.seconds < usual.execution.seconds - 30
 
 
 def test_an_override_is_obeyed_and_told_its_cost():

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...planning.steps import split_packed
@@ -174,6 +173,6 @@ class _Writing:
             self._masks[window] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         # Heads that share a key stand in for several queries of one head, so no key is copied.
         grouped = query.unflatten(1, (key.shape[1], -1))
-        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        with attention.without_cudnn():
             attended = scaled_dot_product_attention(grouped, keys, values, self._masks[window], scale=scale)
         return attended.flatten(1, 2)
