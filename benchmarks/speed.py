@@ -85,7 +85,7 @@ def summarise(bench: Bench, contender: Contender, ceiling: float) -> dict[str, A
         config = SHAPES[recipe.model.rpartition("/")[2]]
         shape = ModelShape.from_config({**config, **config.get("text_config", {})})
         useful = (6 if recipe.method == "full" else 4) * (
-            shape.layer_weights * tokens + shape.head_weights * trained
+            shape.active_weights * tokens + shape.head_weights * trained
         )
         summary |= {
             "peak_gib": round(run["result"]["peak_bytes"] / GIB, 2),
