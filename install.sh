@@ -316,12 +316,9 @@ install_packages() {
     "$uv" pip install --python "$python" ${index:+--index "$index"} --requirements torch.txt ||
         fail "torch could not be installed. uv's message is above. Running this again continues from here."
     say "$index" >"$environment/torch-index"
-    # Unsloth asks for all of these, and the default index would answer with CUDA builds.
-    case $device in
-        nvidia) printf '%s\n' torch torchvision ;;
-        cpu) printf '%s\n' torch torchvision xformers ;;
-        amd) printf '%s\n' torch torchvision xformers triton ;;
-    esac >excludes.txt
+    # Unsloth asks for all of these. The default index has CUDA builds, and an xformers that cannot load.
+    printf '%s\n' torch torchvision xformers >excludes.txt
+    [ "$device" != amd ] || say triton >>excludes.txt
     # What torch brought along moves to the tested versions, which torch's own index may lack.
     "$uv" pip freeze --quiet --python "$python" |
         awk -F == '!pins { have[$1] } pins && $1 in have' - pins=1 constraints.txt >present.txt

@@ -149,6 +149,7 @@ def test_an_update_during_an_outage_keeps_the_working_torch(machine):
     (sandbox.web / "download.pytorch.org").rename(sandbox.web / "down")
     assert "tuneloft second [] {}" in sandbox.install(sandbox.tuneloft_wheel(build_name="second"))
     assert sandbox.installed()["torch"] == "2.11.0+cu126"
+    assert "xformers" not in sandbox.installed()
 
 
 def test_the_mirror_that_pip_uses_is_used(laptop):
