@@ -105,6 +105,13 @@ def test_the_sentence_and_the_warnings_give_the_figures():
     assert "Only 50.0%" in stopping
 
 
+@pytest.mark.parametrize(("after", "ending"), [(21, "which could be chance."), (20, "at 50.0% on 40 rows.")])
+def test_only_an_accuracy_that_moved_could_be_chance(after, ending):
+    found = {"reward": compare("reward", [0.0] * 40, [1.0] * 40), "exact_match": matches(20, after)}
+
+    assert conclude(found, "reward")[1].endswith(ending)
+
+
 def test_the_best_step_needs_held_out_rows():
     with pytest.raises(RecipeError, match="early_stopping: This goes by the held-out loss"):
         parse_recipe({"model": "a", "dataset": "b", "holdout": 0, "early_stopping": 2})

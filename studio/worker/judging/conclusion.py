@@ -53,7 +53,8 @@ def _by_the_aim(aim: Comparison, accuracy: Comparison | None) -> tuple[Conclusio
     if aim.interval is None:
         conclusion, reason = "too_few_rows", f"{reason}, and a verdict needs {FEWEST_ROWS} rows"
     elif accuracy and aim.name == "reward" and (accuracy.base or accuracy.tuned):
-        reason += f"; {_moved(accuracy)}" + (", which could be chance" if accuracy.change == "same" else "")
+        doubtful = accuracy.change == "same" and accuracy.tuned != accuracy.base
+        reason += f"; {_moved(accuracy)}" + (", which could be chance" if doubtful else "")
     return conclusion, f"{HEADLINES[conclusion]}: {reason}."
 
 
