@@ -36,10 +36,10 @@ def main() -> None:
         if failure := contender.failure():
             raise SystemExit(f"{contender.name} failed: {failure}")
         timed = contender.metrics()[contender.untimed_steps :]
-        times = [round(metric["seconds"], 2) for metric in timed]
+        times = [metric["seconds"] for metric in timed]
         seconds.append(median(times))
         print(
-            f"{contender.name}: {seconds[-1]:.2f} s a step {times}, "
+            f"{contender.name}: {seconds[-1]:.2f} s a step ({min(times):.2f} to {max(times):.2f}), "
             f"answers of {fmean(metric['completion_length'] for metric in timed):.0f} tokens, "
             f"{size(max(metric['memory_bytes'] for metric in timed))}"
         )

@@ -116,9 +116,9 @@ def measure_streams(studio: StudioProcess, model: Path, streams: int, seconds: f
     studio.wait_for_run(run)
     speeds, busy, delays = zip(*rounds, strict=True)
     alone, heard = statistics.mean(speeds[::2]), statistics.mean(speeds[1::2])
-    losses = [without - beside for without, beside in zip(speeds[::2], speeds[1::2], strict=True)]
+    slowdowns = [without - beside for without, beside in zip(speeds[::2], speeds[1::2], strict=True)]
     # Two standard errors.
-    margin = 2 * statistics.stdev(losses) / pairs**0.5 / alone
+    margin = 2 * statistics.stdev(slowdowns) / pairs**0.5 / alone
     delays = sorted(itertools.chain(*delays))
     most = delays[int(0.95 * len(delays))]
     print(

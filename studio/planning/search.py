@@ -119,7 +119,7 @@ def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Set
     if work.device.kind == "cpu":
         compiling = [False]
     elif not tuned:
-        # Only on request: uncompiled, some of Unsloth's attention takes far more memory on long rows.
+        # Even for a short run: uncompiled, some of Unsloth's attention takes far more memory on long rows.
         compiling = [recipe.compile is not False]
     else:
         compiling = [True, False] if recipe.compile is None else [recipe.compile]
