@@ -74,6 +74,21 @@ def make_model(folder, tokenizer_folder, family="llama", **changes):
     return folder
 
 
+def make_loud_gemma(folder, tokenizer_folder):
+    """As in the real ones, a few channels of the residual grow past fp16's largest number."""
+    from safetensors.torch import load_file, save_file
+
+    make_model(folder, tokenizer_folder, "gemma3_text")
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        if ".post_" in name:
+            weight += 2000
+            weight[:8] += 12000
+    save_file(weights, folder / "loud", metadata={"format": "pt"})
+    (folder / "loud").replace(folder / "model.safetensors")
+    return folder
+
+
 def _store_experts_in_mxfp4(folder):
     """As the real checkpoint does: blocks of 32 four-bit numbers, each with a power of two."""
     import torch

@@ -126,7 +126,8 @@ def _kept_per_token(setup: Setup) -> float:
     if shape.family in ("qwen3", "gemma3_text"):
         kept += shape.query_width + shape.key_width
     if shape.family == "gemma3_text":
-        kept += 2 * shape.hidden
+        # Two more norms, and in fp16 the residual has 32 bits.
+        kept += (4 if setup.precision == "fp16" else 2) * shape.hidden
     if setup.precision == "fp16":
         # That attention kernel wants a key and a value for every query head.
         kept += 2 * (shape.query_width - shape.key_width)

@@ -74,7 +74,7 @@ class Answering:
         stop_ids = stop_ids_of(model, manifest.stop_token_ids)
         notes: list[str] = []
         sampling = Sampling(question.temperature, question.top_p, question.top_k, question.seed)
-        steps = Generator(model, DTYPES[manifest.precision], stop_ids, notes.append).stream(
+        steps = Generator(model, DTYPES[manifest.plain_precision], stop_ids, notes.append).stream(
             [prompt], limit, sampling
         )
         text = StreamedText(

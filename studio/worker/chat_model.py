@@ -29,7 +29,7 @@ class Weights:
     @classmethod
     def of(cls, manifest: Manifest, folder: Path) -> "Weights":
         trust = manifest.recipe.trust_remote_code
-        return cls(folder, manifest.precision, frozenset(manifest.quantised), trust)
+        return cls(folder, manifest.plain_precision, frozenset(manifest.quantised), trust)
 
 
 class ChatModel:

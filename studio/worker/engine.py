@@ -14,6 +14,9 @@ from ..recipe import Precision
 DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 IGNORED = -100
 
+# cuDNN plans its attention afresh for each new length, which takes longer than a token or a small batch.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
 
 class Row(NamedTuple):
     ids: NDArray[Any]

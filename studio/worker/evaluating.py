@@ -31,7 +31,7 @@ def run(spec: EvaluateSpec, folder: JobFolder) -> Verdict:
     def measure(who: str) -> Measurements:
         examiner = Examiner(
             loaded.model,
-            DTYPES[manifest.precision],
+            DTYPES[manifest.plain_precision],
             held_out,
             progress,
             lambda text: tell(folder, Note(text=text)),

@@ -19,7 +19,6 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from . import ranks
 from .engine import autocast, uncompiled
-from .tuned.attention import without_cudnn
 from .tuned.check import check_decoding
 from .tuned.decoder import UnsuitableError
 from .tuned.decoding import TunedDecoding
@@ -145,15 +144,14 @@ class PlainDecoding:
         return self._forward(ids)[list(unfinished)]
 
     def _forward(self, ids: Tensor) -> Tensor:
-        with without_cudnn():
-            output = self._model(
-                input_ids=ids,
-                attention_mask=self._mask,
-                position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-                past_key_values=self._cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
+        output = self._model(
+            input_ids=ids,
+            attention_mask=self._mask,
+            position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+            past_key_values=self._cache,
+            use_cache=True,
+            logits_to_keep=1,
+        )
         if (cache := output.past_key_values) is None:
             raise NotImplementedError("this model returns no cache of keys and values")
         self._cache = cache

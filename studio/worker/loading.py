@@ -80,6 +80,11 @@ def widen_trainable_weights(model: Any) -> None:
             weight.data = weight.data.float()
 
 
+def overflows_fp16(model: Any) -> bool:
+    """Unsloth knows these architectures, and keeps parts of them in 32 bits when it is asked for fp16."""
+    return bool(getattr(model, "_unsloth_forced_float32", False))
+
+
 def quantised_modules(model: Any) -> list[str]:
     names = (name for name, weight in model.named_parameters() if getattr(weight, "quant_state", None))
     return [name.removeprefix("base_model.model.").replace(".base_layer", "") for name in names]

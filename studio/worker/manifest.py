@@ -27,6 +27,8 @@ class Manifest(BaseModel):
     base: Snapshot
     method: Method
     precision: Precision
+    # Trained in fp16, which this architecture bears only with parts of it in 32 bits.
+    overflows_fp16: bool = False
     step: int
     vocabulary_size: int
     # Rows of the embedding and the head that were trained beside the adapter.
@@ -43,6 +45,11 @@ class Manifest(BaseModel):
     versions: dict[str, str]
     # Only a result has one, and only when rows were held out.
     verdict: Verdict | None = None
+
+    @property
+    def plain_precision(self) -> Precision:
+        """For loading with plain transformers, which keeps no part in 32 bits."""
+        return "bf16" if self.overflows_fp16 else self.precision
 
     def save(self, folder: Path) -> None:
         write_whole(folder / FILE_NAME, self)

@@ -52,7 +52,7 @@ def merge(adapter: Path, base: Path, manifest: Manifest, out: Path, progress: Pr
             tensor = stored.get_tensor(key)
         dtype = torch.bfloat16 if tensor.dtype == torch.float32 else tensor.dtype
         if key in quantised:
-            tensor = _as_trained_on(tensor.to(device, DTYPES[manifest.precision]))
+            tensor = _as_trained_on(tensor.to(device, DTYPES[manifest.plain_precision]))
         if key in updates:
             a, b = (matrix.to(device).float() for matrix in updates[key])
             change = (b @ a).mul_(config["lora_alpha"] / config["r"])

@@ -146,7 +146,7 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
             self._skipped_steps = 0
             return grad_norm
         self._skipped_steps += 1
-        if self._plan.execution.precision != "fp16" or self._skipped_steps > MOST_SKIPPED_STEPS:
+        if self._trainer.accelerator.scaler is None or self._skipped_steps > MOST_SKIPPED_STEPS:
             raise self._diverged(step, "gradient")
         return None
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .loading import gathered, quantised_modules  # isort: skip (Unsloth is first)
+from .loading import gathered, overflows_fp16, quantised_modules  # isort: skip (Unsloth is first)
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ def first_manifest(
         base=prepared.model,
         method=execution.method,
         precision=execution.precision,
+        overflows_fp16=overflows_fp16(model),
         step=0,
         vocabulary_size=model.config.get_text_config().vocab_size,
         token_ids=token_ids,

@@ -223,6 +223,12 @@ class Training:
             if resumed
             else first_manifest(self.recipe, self.prepared, model, self.tokenizer, self.train, token_ids)
         )
+        if manifest.overflows_fp16 and not resumed:
+            text = (
+                "This architecture overflows fp16, so parts of it run in 32 bits. The playground, later "
+                "evaluations and export checks load it in bf16, which is slow on cards before Ampere."
+            )
+            tell(self.folder, Note(text=text))
         if inherited:
             restore_weights(model, self.folder.start)
         reference = (

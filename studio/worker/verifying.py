@@ -25,13 +25,13 @@ SHARE_OF_CHANGE = 0.25
 
 def verify(source: Path, base: Path | None, export: Path) -> list[Check]:
     manifest = Manifest.load(source)
-    trust = manifest.recipe.trust_remote_code
+    trust, dtype = manifest.recipe.trust_remote_code, DTYPES[manifest.plain_precision]
     is_adapter = (export / "adapter_config.json").exists()
     with tempfile.TemporaryDirectory(dir=export.parent) as offload:
         try:
             tokenizer = AutoTokenizer.from_pretrained(export, trust_remote_code=trust)
             model = _load(manifest, base if is_adapter else None, export, offload)
-            outputs = [probes.measure(model, DTYPES[manifest.precision], probe) for probe in manifest.probes]
+            outputs = [probes.measure(model, dtype, probe) for probe in manifest.probes]
         except Exception as error:  # Whatever the cause, it would meet the user too.
             traceback.print_exc()
             return [Check(name="Loads", passed=False, detail=f"{type(error).__name__}: {error}")]
@@ -47,7 +47,7 @@ def verify(source: Path, base: Path | None, export: Path) -> list[Check]:
 
 
 def _load(manifest: Manifest, base: Path | None, export: Path, offload: str) -> Any:
-    dtype = DTYPES[manifest.precision]
+    dtype = DTYPES[manifest.plain_precision]
     options = {
         "dtype": dtype,
         "trust_remote_code": manifest.recipe.trust_remote_code,

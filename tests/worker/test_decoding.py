@@ -1,7 +1,9 @@
 """Tuned decoding writes what transformers does, on every family, and steps aside where it cannot."""
 
+import math
+
 import pytest
-from tiny_models import FAMILIES
+from tiny_models import FAMILIES, make_loud_gemma
 from worker_jobs import ON_GPU, in_process
 
 PROMPTS = [[5, 900, 31], list(range(100, 125)), [44], [5, 900, 31]]
@@ -14,6 +16,13 @@ def test_each_step_s_logits_are_the_plain_forward_pass_s(family):
     errors = in_process(_largest_errors, family, shared="plain")
 
     assert max(errors.values()) < (0.1 if ON_GPU else 1e-4), errors
+
+
+def test_gemma_is_decoded_in_fp16_although_its_own_forward_pass_overflows(tmp_path, smol):
+    plain_error, tuned_error = in_process(_errors_in_fp16, tmp_path, smol, shared="plain")
+
+    assert math.isnan(plain_error)
+    assert tuned_error < 0.01
 
 
 def test_another_architecture_is_decoded_plainly_and_says_so_once():
@@ -77,6 +86,21 @@ def _largest_errors(family):
         tuned = largest_error()
         with model.disable_adapter():
             return {"tuned": tuned, "base": largest_error()}
+
+
+def _errors_in_fp16(folder, smol):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from tuneloft.worker.generation import PlainDecoding, inference
+    from tuneloft.worker.tuned.decoding import TunedDecoding
+
+    model = AutoModelForCausalLM.from_pretrained(make_loud_gemma(folder, smol), dtype=torch.float32)
+    with inference(model.to("cuda" if ON_GPU else "cpu"), torch.float32):
+        exact = PlainDecoding(model).start(PROMPTS)
+    with inference(model.half(), torch.float16):
+        ways = PlainDecoding(model), TunedDecoding(model, torch.float16, 32)
+        return [((way.start(PROMPTS) - exact).norm() / exact.norm()).item() for way in ways]
 
 
 def _write(family, forget_the_past):

@@ -2,7 +2,8 @@
 
 import pytest
 import worker_jobs
-from worker_jobs import CLOSE, Job, gpu_only
+from tiny_models import make_loud_gemma
+from worker_jobs import CLOSE, Job, evaluate, gpu_only, in_process
 
 TUNED = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3_text", "gemma3"]
 
@@ -37,6 +38,25 @@ def test_the_tuned_path_trains_as_the_stock_path_does(tmp_path, smol, family, se
     assert tuned.curve()[-1] < tuned.curve()[0]
 
 
+@gpu_only
+@pytest.mark.parametrize("settings", [{"method": "qlora", "compile": True}, {"method": "full"}], ids=str)
+def test_gemma_trains_and_is_used_in_fp16_although_it_overflows(tmp_path, smol, settings):
+    model = in_process(make_loud_gemma, tmp_path / "model", smol, shared="plain")
+    settings = {**settings, "learning_rate": 2e-4, "max_steps": 10}
+    wide = Job(tmp_path / "bf16", model, **settings).train()
+    job = Job(tmp_path / "fp16", model, precision="fp16", verdict_answers=2, **settings)
+    job.train(worker_jobs.in_a_process_of_its_own)
+
+    assert job.engine["name"] == "tuned", job.engine
+    assert job.curve() == pytest.approx(wide.curve(), rel=CLOSE)
+    # The first steps may be skipped, while the loss scale comes down.
+    assert job.curve("grad_norm")[5:] == pytest.approx(wide.curve("grad_norm")[5:], rel=10 * CLOSE)
+    assert "overflows fp16" in job.notes
+    assert "Tuned decoding is not used" not in job.notes
+    assert job.export("merged", tmp_path / "merged") == []
+    assert "finished" in evaluate(job.folder.result, tmp_path / "fp16/rows.jsonl", tmp_path, answers=2)
+
+
 def test_splitting_and_recomputing_leave_a_run_with_dropout_unchanged(tmp_path, tiny_model):
     whole = Job(tmp_path / "whole", tiny_model, lora_dropout=0.5).train()
     split = Job(
@@ -65,8 +85,10 @@ def test_a_wrong_tuned_path_is_caught_and_the_run_says_why_it_is_stock(
     assert reason in job.notes
 
 
-def test_a_mixture_of_experts_trains_in_four_bits_on_the_stock_path(tmp_path, smol):
-    job = Job(tmp_path, smol, "gemma4_text", method="qlora").train()
+@pytest.mark.parametrize("precision", [None, pytest.param("fp16", marks=gpu_only)])
+def test_a_mixture_of_experts_trains_in_four_bits_on_the_stock_path(tmp_path, smol, precision):
+    job = Job(tmp_path, smol, "gemma4_text", method="qlora", precision=precision)
+    job.train(worker_jobs.in_a_process_of_its_own if precision else None)
 
     assert job.curve()[-1] < job.curve()[0]
     assert job.engine["name"] == "stock"

@@ -279,6 +279,10 @@ def run_out_of_memory_in_evaluation():
     TunedEngine.summed_loss = fail_once
 
 
+def in_a_process_of_its_own():
+    """No sabotage. Unsloth's patches for Gemma in fp16 outlast the run."""
+
+
 def leave_one_gib():
     import torch
 

@@ -53,6 +53,7 @@ class Stepwise(Trainer):  # type: ignore[misc]
         exact = {weight: weight.data for weight in model.parameters() if weight.requires_grad}
         # A further card in view is vLLM's, and not one to spread batches over.
         options["args"]._n_gpu = min(1, options["args"].n_gpu)
+        self.course, self.reference = course, reference
         super().__init__(model=model, **options)
         for weight, data in exact.items():
             if weight.dtype != data.dtype:
@@ -61,7 +62,6 @@ class Stepwise(Trainer):  # type: ignore[misc]
         self.current_gradient_accumulation_steps = 1
         # No DDP wrapper: the tuned path bypasses its hooks, so `SharedEngine` sums the gradients.
         self.accelerator.prepare_model = partial(self.accelerator.prepare_model, evaluation_mode=True)
-        self.course, self.reference = course, reference
         # The task's own measurements of the last step, named as in a metric event.
         self.figures: dict[str, Any] = {}
         self.last_loss: torch.Tensor | None = None
@@ -76,6 +76,13 @@ class Stepwise(Trainer):  # type: ignore[misc]
 
     def close(self) -> None:
         """End the processes that the trainer has started."""
+
+    def create_accelerator_and_postprocess(self) -> None:
+        # Unsloth turns fp16's loss scaling off for Gemma, and small gradients would round to zero.
+        execution = self.course.prepared.plan.execution
+        if execution.engine == "tuned" and execution.precision == "fp16":
+            self.args.fp16, self.args.mixed_precision = True, "fp16"
+        super().create_accelerator_and_postprocess()
 
     def get_train_dataloader(self) -> Any:
         # With its own generator, starting the loader leaves a resumed run's random state alone.

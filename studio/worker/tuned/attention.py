@@ -1,20 +1,13 @@
 """Causal attention that keeps packed rows apart, over [tokens, heads, width]."""
 
-from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 CAUSAL = 1
-
-
-def without_cudnn() -> AbstractContextManager[object]:
-    """For decoding: cuDNN plans its kernel afresh for each length, which takes longer than a token."""
-    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH])
 
 
 def attend(

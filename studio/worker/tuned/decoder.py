@@ -31,6 +31,7 @@ class Decoder:
     def __init__(
         self,
         model: Any,
+        dtype: torch.dtype,
         copies: AdapterCopies,
         run: kernels.Kernels,
         longest: int,
@@ -47,8 +48,10 @@ class Decoder:
         def project(modules: Sequence[Any]) -> Projections:
             return Projections(modules, copies, run, dropout)
 
-        self._layers = [_Layer(layer, config, index, run, project) for index, layer in enumerate(text.layers)]
-        self._run = run
+        self._layers = [_Layer(layer, config, n, dtype, run, project) for n, layer in enumerate(text.layers)]
+        # The sum of Gemma's blocks grows past fp16's largest number.
+        overflows = config.model_type == "gemma3_text" and dtype == torch.float16
+        self._residual_dtype = torch.float32 if overflows else dtype
         self._final_norm = text.norm.weight
         self._checkpointed_layers = checkpointed_layers
         kinds = {layer.rotation_kind for layer in self._layers}
@@ -62,17 +65,15 @@ class Decoder:
             for kind, (cos, sin) in self._rotations.items()
         }
         # Each block's update is added to the residual by the next norm, which saves a pass over memory.
-        residual, update = embedded, torch.zeros_like(embedded, requires_grad=torch.is_grad_enabled())
+        residual = embedded.to(self._residual_dtype)
+        update = torch.zeros_like(residual, requires_grad=torch.is_grad_enabled())
         for index, layer in enumerate(self._layers):
             inputs = (residual, update, rotations[layer.rotation_kind], context)
             if index < self._checkpointed_layers:
                 residual, update = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 residual, update = layer(*inputs)
-        _, hidden = self._run(
-            kernels.add_and_norm, residual, update, self._final_norm, *self._layers[0].norm_style
-        )
-        return cast(Tensor, hidden)
+        return self._layers[-1].add_and_norm(residual, update, self._final_norm)[1]
 
 
 class _Layer:
@@ -81,12 +82,13 @@ class _Layer:
         layer: Any,
         config: Any,
         index: int,
+        dtype: torch.dtype,
         run: kernels.Kernels,
         project: Callable[[Sequence[Any]], Projections],
     ) -> None:
         attention, mlp, gemma = layer.self_attn, layer.mlp, config.model_type == "gemma3_text"
         fused = hasattr(attention, "qkv_proj")
-        self._run, self._index = run, index
+        self._run, self._index, self._dtype = run, index, dtype
         self._qkv = project(
             [attention.qkv_proj] if fused else [attention.q_proj, attention.k_proj, attention.v_proj]
         )
@@ -99,7 +101,7 @@ class _Layer:
             raise UnsuitableError(f"it does not support the {activation} activation")
         self._gate = GATES[activation]
 
-        self.norm_style = (config.rms_norm_eps, 1.0 if gemma else 0.0)
+        self._norm_style = (config.rms_norm_eps, 1.0 if gemma else 0.0)
         self._before_attention = layer.input_layernorm.weight
         self._before_mlp = (
             layer.pre_feedforward_layernorm if gemma else layer.post_attention_layernorm
@@ -120,19 +122,21 @@ class _Layer:
     def __call__(
         self, residual: Tensor, update: Tensor, rotation: Rotation, context: Context
     ) -> tuple[Tensor, Tensor]:
-        residual, x = self._run(
-            kernels.add_and_norm, residual, update, self._before_attention, *self.norm_style
-        )
-        update = self._norm(self._attention(x, rotation, context), self._after_attention)
-        residual, x = self._run(kernels.add_and_norm, residual, update, self._before_mlp, *self.norm_style)
-        return residual, self._norm(self._mlp(x, context), self._after_mlp)
+        residual, x = self.add_and_norm(residual, update, self._before_attention)
+        update = self._norm(self._attention(x, rotation, context), self._after_attention, residual.dtype)
+        residual, x = self.add_and_norm(residual, update, self._before_mlp)
+        return residual, self._norm(self._mlp(x, context), self._after_mlp, residual.dtype)
+
+    def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        both = self._run(kernels.add_and_norm, residual, update, weight, *self._norm_style, self._dtype)
+        return cast(tuple[Tensor, Tensor], both)
 
     def _attention(self, x: Tensor, rotation: Rotation, context: Context) -> Tensor:
         parts = tuple(y.unflatten(1, (-1, self._head_width)) for y in self._qkv(x, context))
         query, key, value = parts if len(parts) == 3 else parts[0].split(self._heads, dim=1)
         if self._head_norms:
             query, key = self._run(
-                kernels.norm_and_rotate, query, key, *rotation, self._head_norms, *self.norm_style
+                kernels.norm_and_rotate, query, key, *rotation, self._head_norms, *self._norm_style
             )
         else:
             query, key = self._run(kernels.rotate, query, key, *rotation)
@@ -144,8 +148,8 @@ class _Layer:
         gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=1)
         return self._down(self._run(self._gate, gate, up), context)[0]
 
-    def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
-        return x if weight is None else self._run(kernels.norm, x, weight, *self.norm_style)
+    def _norm(self, x: Tensor, weight: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return x if weight is None else self._run(kernels.norm, x, weight, *self._norm_style, dtype)
 
 
 def _rotation_table(rotary: Any, kind: str | None, longest: int, device: torch.device) -> Rotation:

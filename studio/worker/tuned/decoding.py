@@ -18,7 +18,7 @@ from ...planning.steps import split_packed
 from . import attention, kernels
 from .decoder import Decoder, UnsuitableError
 from .gradients import AdapterCopies
-from .passes import capture_stream
+from .passes import capture_stream, warming_up
 
 # Most prompt tokens in one pass, and how many positions the buffers grow by.
 PROMPT_TOKENS = 8192
@@ -39,7 +39,7 @@ class TunedDecoding:
         self._device, self._dtype, self._longest = model.device, dtype, longest
         self._width = config.hidden_size
         self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
-        self._decoder = Decoder(model, AdapterCopies(dtype), kernels.Kernels(False), longest, 0, None)
+        self._decoder = Decoder(model, dtype, AdapterCopies(dtype), kernels.Kernels(False), longest, 0, None)
         self._cache: Cache = {}
         # Positions that the buffers hold, and those that the longest row has filled.
         self._room = self._reach = 0
@@ -119,11 +119,10 @@ class TunedDecoding:
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         """A step only writes its own position, so the trial step that a capture needs does no harm."""
-        graph, stream = torch.cuda.CUDAGraph(), capture_stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with warming_up():
             self._step()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=capture_stream(), capture_error_mode="thread_local"):
             self._step()
         return graph
 
@@ -173,6 +172,5 @@ class _Writing:
             self._masks[window] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         # Heads that share a key stand in for several queries of one head, so no key is copied.
         grouped = query.unflatten(1, (key.shape[1], -1))
-        with attention.without_cudnn():
-            attended = scaled_dot_product_attention(grouped, keys, values, self._masks[window], scale=scale)
+        attended = scaled_dot_product_attention(grouped, keys, values, self._masks[window], scale=scale)
         return attended.flatten(1, 2)

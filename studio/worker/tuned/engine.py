@@ -53,7 +53,9 @@ class TunedEngine:
 
         longest, largest = round_up(workload.longest_row), round_up(self._budget)
         dropout = torch.Generator().manual_seed(workload.seed) if workload.dropout else None
-        decoder = Decoder(model, self._gradients, self._run, longest, limits.checkpointed_layers, dropout)
+        decoder = Decoder(
+            model, dtype, self._gradients, self._run, longest, limits.checkpointed_layers, dropout
+        )
         if not self._gradients.covers_every_adapter:
             raise UnsuitableError("some adapters sit outside the attention and MLP projections")
         blank = torch.zeros(largest, config.hidden_size, dtype=dtype, device=self._device)

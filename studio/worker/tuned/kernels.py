@@ -9,18 +9,18 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+def norm(x: Tensor, weight: Tensor, epsilon: float, offset: float, dtype: torch.dtype) -> Tensor:
     """RMS norm. Gemma stores its weights less an offset of one."""
     wide = x.float()
     scaled = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + epsilon)
-    return (scaled * (weight.float() + offset)).to(x.dtype)
+    return (scaled * (weight.float() + offset)).to(dtype)
 
 
 def add_and_norm(
-    residual: Tensor, update: Tensor, weight: Tensor, epsilon: float, offset: float
+    residual: Tensor, update: Tensor, weight: Tensor, epsilon: float, offset: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     residual = residual + update
-    return residual, norm(residual, weight, epsilon, offset)
+    return residual, norm(residual, weight, epsilon, offset, dtype)
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,7 +44,9 @@ def norm_and_rotate(
     epsilon: float,
     offset: float,
 ) -> tuple[Tensor, Tensor]:
-    return rotate(norm(query, weights[0], epsilon, offset), norm(key, weights[1], epsilon, offset), cos, sin)
+    query = norm(query, weights[0], epsilon, offset, query.dtype)
+    key = norm(key, weights[1], epsilon, offset, key.dtype)
+    return rotate(query, key, cos, sin)
 
 
 def silu_gate(gate: Tensor, up: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ The embedding and the head stay outside the graphs: the head sees only trained t
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import cache
 from math import ceil
 from typing import Any
@@ -30,6 +31,12 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
 def capture_stream() -> torch.cuda.Stream:
     """One for all graphs: cuBLAS keeps a workspace for each stream that it meets, and never frees it."""
     return torch.cuda.Stream()
+
+
+def warming_up() -> AbstractContextManager[object]:
+    """For a trial before a capture, during which compiling and first-use set-up cannot happen."""
+    capture_stream().wait_stream(torch.cuda.current_stream())
+    return torch.cuda.stream(capture_stream())
 
 
 class Passes:
@@ -104,9 +111,7 @@ class ReplayedPasses(Passes):
         for batch in batches:
             self._load(batch, 0.0)
             if not self._graphs:
-                # Compiling and first-use set-up cannot happen during a capture.
-                stream.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(stream):
+                with warming_up():
                     super()._forward()
                     super()._backward()
             forward, backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
