@@ -1,6 +1,7 @@
 """`python -m tuneloft.worker FOLDER` runs the job in that folder. SIGTERM asks it to stop."""
 
 import errno
+import gc
 import importlib
 import os
 import signal
@@ -8,6 +9,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..errors import InputError, TuneloftError
@@ -62,7 +64,7 @@ def main(folder: JobFolder) -> int:
         if spec.kind in WITHOUT_TORCH:
             # Libraries that would import torch if they could now take it for missing.
             sys.modules["torch"] = None  # type: ignore[assignment]
-        result = importlib.import_module(MODULES[spec.kind], __package__).run(spec, folder)
+        result = _import_for_good(MODULES[spec.kind]).run(spec, folder)
     except Stopped:
         folder.emit("stopped")
         return 0
@@ -85,6 +87,16 @@ def unsloth_settings(plan: Plan) -> dict[str, str]:
     if plan.device.kind != "cpu" and execution.engine == "stock" and not execution.compile:
         settings["UNSLOTH_COMPILE_DISABLE"] = "1"
     return settings
+
+
+def _import_for_good(name: str) -> ModuleType:
+    """The libraries make millions of objects, and Unsloth then asks for dozens of searches for garbage."""
+    gc.disable()
+    try:
+        return importlib.import_module(name, __package__)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _stop(*_: object) -> None:
