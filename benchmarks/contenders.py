@@ -33,6 +33,7 @@ class Peer:
     pad_to: int | None = None
     # With TRL's packing: how many packed rows make a step.
     packed_rows: int | None = None
+    cudnn_attention: bool = True
     script: str = "peer.py"
 
 

@@ -80,6 +80,8 @@ def main(folder: JobFolder) -> None:
     from transformers import AutoTokenizer, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
+    if not peer["cudnn_attention"]:
+        torch.backends.cuda.enable_cudnn_sdp(False)
     packing = peer["packed_rows"] is not None
     # Packing makes its own steps, so it gets spare rows to fill them.
     rows = rows_in_order(recipe, TokenFile(Path(peer["tokens"])), recipe.max_steps * (2 if packing else 1))

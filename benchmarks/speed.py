@@ -24,20 +24,30 @@ PEERS = {
     "Tuneloft": None,
     "Unsloth, Studio's settings": Peer("unsloth", 2, checkpointing=True, optimizer="adamw_8bit"),
     "Unsloth, tuned by hand": Peer("unsloth", 16, checkpointing=False),
+    "Unsloth, by hand without cuDNN": Peer("unsloth", 16, checkpointing=False, cudnn_attention=False),
     "Unsloth, packing": Peer("unsloth", 4, checkpointing=False, packed_rows=16),
     "PEFT, padded": Peer("peft", 2, checkpointing=True, pad_to=128),
 }
-OURS, STUDIO, BY_HAND, PACKING, PADDED = PEERS
+OURS, STUDIO, BY_HAND, WITHOUT_CUDNN, PACKING, PADDED = PEERS
+STOCK = {"max_steps": 20, "engine": "stock", "compile": False}
 
 # Shape, recipe settings, and the contenders with roughly the GiB that each takes.
 CASES: dict[str, tuple[str, dict[str, Any], dict[str, int]]] = {
-    "8b-lora": ("llama-8b", {"max_steps": 20}, {OURS: 42, STUDIO: 18, BY_HAND: 38}),
+    "8b-lora": ("llama-8b", {"max_steps": 20}, {OURS: 41, STUDIO: 18, BY_HAND: 36, WITHOUT_CUDNN: 36}),
     "8b-qlora": ("llama-8b", {"max_steps": 20, "method": "qlora"}, {OURS: 32, STUDIO: 9, BY_HAND: 28}),
     "8b-qlora-12gb": ("llama-8b", {"max_steps": 20, "method": "qlora", "memory_limit_gb": 12}, {OURS: 12}),
     "1b-lora": ("llama-1b", {"max_steps": 40}, {OURS: 12, BY_HAND: 10}),
     "1b-full": ("llama-1b", {"max_steps": 20, "method": "full", "learning_rate": 2e-5}, {OURS: 30}),
     "gemma-4b-lora": ("gemma-4b", {"max_steps": 20}, {OURS: 30, BY_HAND: 28}),
-    "moe-qlora": ("gemma4-moe", {"max_steps": 20, "method": "qlora"}, {OURS: 30}),
+    "gemma-4b-fp16": (
+        "gemma-4b",
+        {"max_steps": 20, "method": "qlora", "precision": "fp16", "memory_limit_gb": 15},
+        {OURS: 15},
+    ),
+    "moe-qlora": ("gemma4-moe", {"max_steps": 40, "method": "qlora", "compile": False}, {OURS: 30}),
+    "moe-qlora-compiled": ("gemma4-moe", {"max_steps": 40, "method": "qlora"}, {OURS: 28}),
+    "8b-stock-14gb": ("llama-8b", {**STOCK, "method": "qlora", "memory_limit_gb": 14}, {OURS: 14}),
+    "1.5b-stock-24gb": ("qwen-1.5b", {**STOCK, "memory_limit_gb": 24}, {OURS: 24}),
     "7b-short": ("llama-7b", {"max_steps": 16, "method": "qlora", "max_length": 128}, {OURS: 15, PADDED: 8}),
     "8b-32k-tokens": ("llama-8b", {"max_steps": 12, "batch_size": 152}, {OURS: 56, PACKING: 54}),
 }
@@ -117,7 +127,7 @@ def race(bench: Bench, cases: list[str], ceiling: float) -> None:
     for case in cases:
         shape, settings, entrants = CASES[case]
         # Left to itself the planner would not compile for so few steps. Compiling is not timed on any side.
-        recipe = bench.recipe(shape, compile=True, **settings)
+        recipe = bench.recipe(shape, **{"compile": True, **settings})
         contenders[case] = [Contender(bench, f"{case}: {name}", recipe, PEERS[name]) for name in entrants]
         sizes |= dict(zip(contenders[case], entrants.values(), strict=True))
     summaries = {}

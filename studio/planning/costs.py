@@ -16,10 +16,16 @@ RUNTIME_BYTES = int(0.8 * GIB)
 HEAD_LOGITS = 2**27
 KEPT_CHECKPOINTS = 2
 COMPILE_SECONDS = 20
-# Unsloth compiles whole layers.
-STOCK_COMPILE_SECONDS = 60
+# Unsloth compiles whole layers, and again for each new kind of batch.
+STOCK_COMPILE_SECONDS = 70
+# The stock path's Python, for one pass through one layer, by whether it is compiled.
+_LAUNCH_SECONDS = {True: 3.2e-3, False: 6.2e-3}
+# Routing to experts multiplies both of those.
+_ROUTING = 2.2
 # Four bits and two levels of scales.
 _QUANTISED_BYTES = 0.516
+# What the allocator loses between tensors.
+_SLACK = 1.05
 # Answers are written in batches of at most this many tokens, prompts included.
 SAMPLING_TOKENS = 2**16
 
@@ -84,7 +90,7 @@ def memory(setup: Setup) -> dict[str, int]:
         "Model": int(model / setup.shards + _gathered(setup)),
         "Gradients": gradients // setup.shards,
         "Optimizer": optimizer_bytes(setup.recipe, trainable) // setup.shards,
-        "Activations": int(_activations(setup) + _head(setup)),
+        "Activations": int(_activations(setup)),
         **({"Sampling": sampling_bytes(setup)} if setup.sampler in ("builtin", "vllm") else {}),
         # NCCL has buffers of its own.
         "Runtime": RUNTIME_BYTES * (2 if setup.parallelism and setup.device.kind != "cpu" else 1),
@@ -123,6 +129,8 @@ def _kept_per_token(setup: Setup) -> float:
     shape = setup.shape
     inner = shape.intermediate + shape.expert_weights * shape.active_share / (3 * shape.hidden)
     kept = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.key_width + 3 * inner
+    # Each of a token's experts gets its own copy.
+    kept += shape.experts_per_token * shape.hidden
     if shape.family in ("qwen3", "gemma3_text"):
         kept += shape.query_width + shape.key_width
     if shape.family == "gemma3_text":
@@ -131,7 +139,7 @@ def _kept_per_token(setup: Setup) -> float:
     if setup.precision == "fp16":
         # That attention kernel wants a key and a value for every query head.
         kept += 2 * (shape.query_width - shape.key_width)
-    if not setup.compile or setup.engine == "stock":
+    if not setup.compile:
         kept += inner + 2 * shape.hidden
     return kept
 
@@ -140,12 +148,15 @@ def _activations(setup: Setup) -> float:
     shape, recomputed = setup.shape, setup.checkpointed_layers
     whole_layers = shape.layers - recomputed + (1 if recomputed else 0)
     in_flight = 3 * shape.intermediate + 8 * shape.hidden
-    per_token = whole_layers * _kept_per_token(setup) + 2 * recomputed * shape.hidden + in_flight
+    # A recomputed layer keeps its input, which on the tuned path is in two parts.
+    inputs = (2 if setup.engine == "tuned" else 1) * recomputed * shape.hidden
+    per_token = whole_layers * _kept_per_token(setup) + inputs + in_flight
     # A matrix, or all of a layer's experts, unpacked or narrowed for its product.
     largest = max(shape.expert_weights, *(a * b for a, b in shape.projections.values()))
-    unpacked = 0 if setup.method == "lora" else 2 * largest
-    slack = 1.05 if setup.engine == "tuned" else 1.35
-    return slack * setup.width * (per_token * setup.token_budget + unpacked)
+    unpacked = 0 if setup.method == "lora" else _SLACK * setup.width * 2 * largest
+    # Graphs hold on to their memory. Without them, the head and the layers take turns with it.
+    passing = unpacked + _head(setup) if setup.engine == "tuned" else max(unpacked, _head(setup))
+    return _SLACK * setup.width * per_token * setup.token_budget + passing
 
 
 def _head(setup: Setup) -> float:
@@ -154,7 +165,7 @@ def _head(setup: Setup) -> float:
     if setup.engine == "stock":
         # Unsloth's loss works in pieces on a GPU. DPO and GRPO need the logits themselves.
         in_pieces = setup.device.kind != "cpu" and setup.task in ("sft", "text")
-        return 12 * (min(logits, 2 * HEAD_LOGITS) if in_pieces else logits)
+        return (6 if setup.compile else 12) * min(logits, 2 * HEAD_LOGITS) if in_pieces else 12 * logits
     # A head that is trained, even in a few rows, needs a working copy and a gradient of its own size.
     trained_head = 8 * shape.head_weights if setup.method == "full" or setup.recipe.special_tokens else 0
     return min(logits, HEAD_LOGITS) * (6 if setup.compile else 16) + trained_head
@@ -176,7 +187,8 @@ def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
     weight_traffic = {"lora": 0.5, "qlora": 2, "full": 4}[setup.method] * setup.width * shape.layer_weights
     per_batch = layer_passes * weight_traffic / speed.bytes_per_second + shape.layers * 3e-4
     # Without graphs, the GPU waits for Python on small batches.
-    shortest_batch = shape.layers * layer_passes * 3.5e-3 if on_gpu and not tuned else 0
+    launching = _LAUNCH_SECONDS[setup.compile] * (_ROUTING if shape.expert_weights else 1)
+    shortest_batch = shape.layers * layer_passes * launching if on_gpu and not tuned else 0
     link = link_speed(setup.device, setup.recipe.world_size // setup.recipe.processes)
     travelling = (1 - 1 / setup.recipe.world_size) / link
     if setup.parallelism == "fsdp":
@@ -212,8 +224,14 @@ def _sampling_seconds(setup: Setup, lengths: list[int], flops: float) -> float:
 
 def start_seconds(setup: Setup) -> float:
     loading = 2 * (setup.shape.text_weights + setup.shape.other_weights) / 1.5e9
-    compiling = COMPILE_SECONDS if setup.engine == "tuned" else STOCK_COMPILE_SECONDS
-    return (20 if setup.device.kind == "cpu" else 35) + loading + (compiling if setup.compile else 0)
+    compiling = compile_seconds(setup.shape, setup.engine) if setup.compile else 0
+    return (20 if setup.device.kind == "cpu" else 35) + loading + compiling
+
+
+def compile_seconds(shape: ModelShape, engine: Literal["tuned", "stock"]) -> float:
+    if engine == "tuned":
+        return COMPILE_SECONDS
+    return STOCK_COMPILE_SECONDS * (_ROUTING if shape.expert_weights else 1)
 
 
 def verdict_seconds(training_seconds: float) -> float:

@@ -120,10 +120,9 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         )
     if on_cpu:
         compiling = "Kernels are only compiled for a GPU."
-    elif chosen.engine == "stock":
-        compiling = "Unsloth compiles its own layers, which takes a minute or more at the start."
     elif chosen.compile:
-        compiling = f"About {costs.COMPILE_SECONDS} s at the start, repaid in speed or memory."
+        wait = round(costs.compile_seconds(shape, chosen.engine), -1)
+        compiling = f"About {wait:.0f} s at the start, repaid in speed or memory."
     else:
         compiling = "The run is too short to repay it."
 

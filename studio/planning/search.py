@@ -118,11 +118,10 @@ def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Set
     sampler, _ = choose_sampler(recipe, work.shape, work.device, method, work.has_vllm)
     if work.device.kind == "cpu":
         compiling = [False]
-    elif not tuned:
-        # Even for a short run: uncompiled, some of Unsloth's attention takes far more memory on long rows.
-        compiling = [recipe.compile is not False]
+    elif recipe.compile is not None:
+        compiling = [recipe.compile]
     else:
-        compiling = [True, False] if recipe.compile is None else [recipe.compile]
+        compiling = [True] if work.shape.needs_compiling and not tuned else [True, False]
 
     starts = [
         Setup(

@@ -25,6 +25,9 @@ class ModelShape:
     # Whatever else the checkpoint holds, such as a vision tower: loaded, never trained.
     other_weights: int = 0
     prequantised: bool = False
+    experts_per_token: int = 0
+    # Unsloth gives it flex attention, which uncompiled keeps a score for every pair of tokens.
+    needs_compiling: bool = False
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "ModelShape":
@@ -42,8 +45,9 @@ class ModelShape:
         head = first("head_dim", default=hidden // heads)
         intermediate = first("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
         experts = first("num_experts", "num_local_experts", "n_routed_experts")
+        chosen, family = first("num_experts_per_tok", "top_k_experts"), config["model_type"]
         return cls(
-            family=config["model_type"],
+            family=family,
             layers=first("num_hidden_layers", "n_layer"),
             hidden=hidden,
             intermediate=intermediate,
@@ -53,7 +57,9 @@ class ModelShape:
             tied=bool(config.get("tie_word_embeddings")),
             context_length=first("max_position_embeddings", "n_positions") or None,
             expert_weights=3 * experts * hidden * first("moe_intermediate_size", default=intermediate),
-            active_share=first("num_experts_per_tok", "top_k_experts") / experts if experts else 0.0,
+            active_share=chosen / experts if experts else 0.0,
+            experts_per_token=chosen if experts else 0,
+            needs_compiling=family in ("gemma3_text", "gpt_oss") or (head > 128 and "gemma4" not in family),
         )
 
     @property

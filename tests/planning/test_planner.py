@@ -24,6 +24,22 @@ LLAMA_8B = ModelShape.from_config(
         "vocab_size": 128256,
     }
 )
+EXPERTS = ModelShape.from_config(
+    {
+        "model_type": "gemma4_text",
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+        "vocab_size": 262144,
+        "tie_word_embeddings": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    }
+)
 SMALL = ModelShape("llama", 30, 576, 1536, 576, 192, 49152, tied=True)
 LAPTOP = Device(kind="cpu", name="CPU", total_bytes=16 * GIB, free_bytes=12 * GIB, cores=2)
 
@@ -84,13 +100,10 @@ def test_predicted_memory_is_close_to_what_an_h200_measured(settings, measured_g
     assert (sum(memory.values()) - memory["Runtime"]) / GIB == pytest.approx(measured_gib, rel=0.05)
 
 
-def test_four_bit_experts_are_given_room_to_be_unpacked():
-    experts = {"expert_weights": 3 * 128 * 2816 * 704, "active_share": 8 / 128}
-    shape = ModelShape("gemma4_text", 6, 2816, 2112, 4096, 2048, 262144, tied=True, **experts)
-    memory = make_plan(work(shape=shape, method="qlora", token_budget=13312)).execution.memory
+def test_predicted_memory_for_four_bit_experts_is_close_to_what_an_h200_measured():
+    memory = make_plan(work(shape=EXPERTS, method="qlora", token_budget=5120, compile=False)).execution.memory
 
-    # As an H200 measured.
-    assert (sum(memory.values()) - memory["Runtime"]) / GIB == pytest.approx(23.6, rel=0.05)
+    assert (sum(memory.values()) - memory["Runtime"]) / GIB == pytest.approx(11.89, rel=0.05)
 
 
 def test_every_choice_has_a_reason_and_a_users_own_setting_is_not_a_choice():
@@ -109,8 +122,19 @@ def test_compiling_is_chosen_only_when_it_repays_itself():
     assert not make_plan(work(max_steps=5)).execution.compile
 
 
-def test_the_stock_path_compiles_unless_it_is_told_not_to():
-    usual, eager = (make_plan(work(engine="stock", max_steps=5, compile=wish)) for wish in (None, False))
+@pytest.mark.parametrize("shape", [LLAMA_8B, EXPERTS])
+def test_the_stock_path_too_compiles_only_for_a_long_run(shape):
+    short, long = (make_plan(work(shape=shape, engine="stock", max_steps=steps)) for steps in (50, 5000))
+
+    assert unsloth_settings(short) == {"UNSLOTH_COMPILE_DISABLE": "1"}
+    assert unsloth_settings(long) == {}
+
+
+@pytest.mark.parametrize(("family", "head_width"), [("gpt_oss", 64), ("qwen3_5_text", 256)])
+def test_flex_attention_is_compiled_even_for_a_short_run_unless_the_user_says_no(family, head_width):
+    sizes = {"hidden_size": 1024, "num_hidden_layers": 4, "vocab_size": 1000, "head_dim": head_width}
+    shape = ModelShape.from_config({"model_type": family, **sizes})
+    usual, eager = (make_plan(work(shape=shape, max_steps=5, compile=wish)) for wish in (None, False))
 
     assert unsloth_settings(usual) == {}
     assert unsloth_settings(eager) == {"UNSLOTH_COMPILE_DISABLE": "1"}
