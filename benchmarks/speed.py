@@ -45,7 +45,6 @@ CASES: dict[str, tuple[str, dict[str, Any], dict[str, int]]] = {
         {OURS: 15},
     ),
     "moe-qlora": ("gemma4-moe", {"max_steps": 40, "method": "qlora", "compile": False}, {OURS: 30}),
-    "moe-qlora-compiled": ("gemma4-moe", {"max_steps": 40, "method": "qlora"}, {OURS: 28}),
     "8b-stock-14gb": ("llama-8b", {**STOCK, "method": "qlora", "memory_limit_gb": 14}, {OURS: 14}),
     "1.5b-stock-24gb": ("qwen-1.5b", {**STOCK, "memory_limit_gb": 24}, {OURS: 24}),
     "7b-short": ("llama-7b", {"max_steps": 16, "method": "qlora", "max_length": 128}, {OURS: 15, PADDED: 8}),

@@ -18,10 +18,11 @@ KEPT_CHECKPOINTS = 2
 COMPILE_SECONDS = 20
 # Unsloth compiles whole layers, and again for each new kind of batch.
 STOCK_COMPILE_SECONDS = 70
+EXPERT_COMPILE_SECONDS = 180
 # The stock path's Python, for one pass through one layer, by whether it is compiled.
 _LAUNCH_SECONDS = {True: 3.2e-3, False: 6.2e-3}
-# Routing to experts multiplies both of those.
-_ROUTING = 2.2
+# The same with routing to experts, which compiling has not been seen to shorten.
+_EXPERT_LAUNCH_SECONDS = 13.6e-3
 # Four bits and two levels of scales.
 _QUANTISED_BYTES = 0.516
 # What the allocator loses between tensors.
@@ -129,8 +130,8 @@ def _kept_per_token(setup: Setup) -> float:
     shape = setup.shape
     inner = shape.intermediate + shape.expert_weights * shape.active_share / (3 * shape.hidden)
     kept = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.key_width + 3 * inner
-    # Each of a token's experts gets its own copy.
-    kept += shape.experts_per_token * shape.hidden
+    # Each of a token's experts gets its own copy, and uncompiled leaves another.
+    kept += (1 if setup.compile else 2) * shape.experts_per_token * shape.hidden
     if shape.family in ("qwen3", "gemma3_text"):
         kept += shape.query_width + shape.key_width
     if shape.family == "gemma3_text":
@@ -187,7 +188,7 @@ def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
     weight_traffic = {"lora": 0.5, "qlora": 2, "full": 4}[setup.method] * setup.width * shape.layer_weights
     per_batch = layer_passes * weight_traffic / speed.bytes_per_second + shape.layers * 3e-4
     # Without graphs, the GPU waits for Python on small batches.
-    launching = _LAUNCH_SECONDS[setup.compile] * (_ROUTING if shape.expert_weights else 1)
+    launching = _EXPERT_LAUNCH_SECONDS if shape.expert_weights else _LAUNCH_SECONDS[setup.compile]
     shortest_batch = shape.layers * layer_passes * launching if on_gpu and not tuned else 0
     link = link_speed(setup.device, setup.recipe.world_size // setup.recipe.processes)
     travelling = (1 - 1 / setup.recipe.world_size) / link
@@ -231,7 +232,7 @@ def start_seconds(setup: Setup) -> float:
 def compile_seconds(shape: ModelShape, engine: Literal["tuned", "stock"]) -> float:
     if engine == "tuned":
         return COMPILE_SECONDS
-    return STOCK_COMPILE_SECONDS * (_ROUTING if shape.expert_weights else 1)
+    return EXPERT_COMPILE_SECONDS if shape.expert_weights else STOCK_COMPILE_SECONDS
 
 
 def verdict_seconds(training_seconds: float) -> float:

@@ -120,9 +120,13 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         )
     if on_cpu:
         compiling = "Kernels are only compiled for a GPU."
+    elif chosen.compile and chosen.engine == "stock" and shape.needs_compiling:
+        compiling = "It can take minutes, but uncompiled this model's attention needs far more memory."
     elif chosen.compile:
-        wait = round(costs.compile_seconds(shape, chosen.engine), -1)
+        wait = costs.compile_seconds(shape, chosen.engine)
         compiling = f"About {wait:.0f} s at the start, repaid in speed or memory."
+    elif shape.expert_weights:
+        compiling = "For a mixture of experts it takes minutes, and has not been seen to make a step faster."
     else:
         compiling = "The run is too short to repay it."
 

@@ -116,13 +116,6 @@ def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Set
     recipe = work.recipe
     tuned = recipe.engine == "auto" and work.shape.tuned and parallelism != "fsdp"
     sampler, _ = choose_sampler(recipe, work.shape, work.device, method, work.has_vllm)
-    if work.device.kind == "cpu":
-        compiling = [False]
-    elif recipe.compile is not None:
-        compiling = [recipe.compile]
-    else:
-        compiling = [True] if work.shape.needs_compiling and not tuned else [True, False]
-
     starts = [
         Setup(
             recipe=recipe,
@@ -140,7 +133,7 @@ def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Set
             sampler=sampler if work.task == "grpo" else None,
             sampled_tokens=work.steps.most_rows * work.longest_row // recipe.world_size,
         )
-        for compiled in compiling
+        for compiled in _compiling(work, tuned)
         for budget in _budgets(work)
     ]
     candidates = [_recompute_until_it_fits(work, setup) for setup in starts]
@@ -154,6 +147,17 @@ def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Set
         return candidates[0]
     best = min(training * (1 + WORTHWHILE_GAIN) + start for training, start, _ in timed)
     return next(setup for training, start, setup in timed if training + start <= best)
+
+
+def _compiling(work: Work, tuned: bool) -> list[bool]:
+    if work.device.kind == "cpu":
+        return [False]
+    if work.recipe.compile is not None:
+        return [work.recipe.compile]
+    if work.shape.needs_compiling and not tuned:
+        return [True]
+    # Compiling experts takes minutes, and has not been seen to make a step faster.
+    return [False] if work.shape.expert_weights else [True, False]
 
 
 def _budgets(work: Work) -> Iterator[int]:

@@ -100,10 +100,11 @@ def test_predicted_memory_is_close_to_what_an_h200_measured(settings, measured_g
     assert (sum(memory.values()) - memory["Runtime"]) / GIB == pytest.approx(measured_gib, rel=0.05)
 
 
-def test_predicted_memory_for_four_bit_experts_is_close_to_what_an_h200_measured():
-    memory = make_plan(work(shape=EXPERTS, method="qlora", token_budget=5120, compile=False)).execution.memory
+@pytest.mark.parametrize(("budget", "measured_gib"), [(5120, 11.89), (13312, 23.6)])
+def test_four_bit_experts_get_what_an_h200_measured_and_little_more(budget, measured_gib):
+    memory = make_plan(work(shape=EXPERTS, method="qlora", token_budget=budget)).execution.memory
 
-    assert (sum(memory.values()) - memory["Runtime"]) / GIB == pytest.approx(11.89, rel=0.05)
+    assert measured_gib <= (sum(memory.values()) - memory["Runtime"]) / GIB <= 1.15 * measured_gib
 
 
 def test_every_choice_has_a_reason_and_a_users_own_setting_is_not_a_choice():
@@ -122,12 +123,23 @@ def test_compiling_is_chosen_only_when_it_repays_itself():
     assert not make_plan(work(max_steps=5)).execution.compile
 
 
-@pytest.mark.parametrize("shape", [LLAMA_8B, EXPERTS])
-def test_the_stock_path_too_compiles_only_for_a_long_run(shape):
-    short, long = (make_plan(work(shape=shape, engine="stock", max_steps=steps)) for steps in (50, 5000))
+def reason_for(setting, plan):
+    return next(choice.reason for choice in plan.choices if choice.setting == setting)
+
+
+def test_the_stock_path_too_compiles_only_for_a_long_run():
+    short, long = (make_plan(work(engine="stock", max_steps=steps)) for steps in (50, 5000))
 
     assert unsloth_settings(short) == {"UNSLOTH_COMPILE_DISABLE": "1"}
     assert unsloth_settings(long) == {}
+
+
+def test_experts_are_compiled_only_on_request_however_long_the_run():
+    usual, asked = (make_plan(work(shape=EXPERTS, max_steps=50_000, compile=wish)) for wish in (None, True))
+
+    assert unsloth_settings(usual) == {"UNSLOTH_COMPILE_DISABLE": "1"}
+    assert "mixture of experts" in reason_for("compile", usual)
+    assert unsloth_settings(asked) == {}
 
 
 @pytest.mark.parametrize(("family", "head_width"), [("gpt_oss", 64), ("qwen3_5_text", 256)])
@@ -137,6 +149,7 @@ def test_flex_attention_is_compiled_even_for_a_short_run_unless_the_user_says_no
     usual, eager = (make_plan(work(shape=shape, max_steps=5, compile=wish)) for wish in (None, False))
 
     assert unsloth_settings(usual) == {}
+    assert "attention" in reason_for("compile", usual)
     assert unsloth_settings(eager) == {"UNSLOTH_COMPILE_DISABLE": "1"}
     assert eager.execution.seconds < usual.execution.seconds - 30
 
