@@ -103,7 +103,9 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
     recomputed = chosen.checkpointed_layers
 
     if chosen.method == "lora":
-        method = "It fits, and it is faster and more exact than 4-bit QLoRA."
+        method = "It fits, and it is more exact than 4-bit QLoRA."
+        if (saving := 1 - methods["qlora"].seconds / chosen.seconds) > 0.05:
+            method += f" QLoRA would leave more memory for speed, and take {saving:.0%} less time."
     elif shape.prequantised:
         method = "The model is stored quantised."
     else:

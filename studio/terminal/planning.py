@@ -59,8 +59,10 @@ def _show_cost(plan: Plan, task: str) -> None:
     estimate = " (an estimate: this machine does not have it)" if plan.hypothetical else ""
     say(f"\n{chosen.method} on {plan.device.name}{estimate}", "bold")
     unit = {"dpo": "pairs", "grpo": "answers"}.get(task, "rows")
+    epochs = f"{learning.epochs:.3g}"
+    passes = "1 epoch" if epochs == "1" else f"{epochs} epochs"
     say(
-        f"{learning.total_steps:,} steps of {learning.batch_size:,} {unit} ({learning.epochs:.3g} epochs): "
+        f"{learning.total_steps:,} steps of {learning.batch_size:,} {unit} ({passes}): "
         f"about {duration(chosen.seconds)}, and {size(chosen.disk_bytes)} of disk.\n"
     )
     whole = max(plan.available_bytes, chosen.peak_bytes, 1)

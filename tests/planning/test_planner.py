@@ -51,6 +51,10 @@ def work(card="h100", shape=LLAMA_8B, rows=15_000, longest=2048, **settings):
     return Work(Recipe(model="m", dataset="d", **settings), shape, device, lengths, 0.4, lengths[1:20])
 
 
+def reason_for(setting, plan):
+    return next(choice.reason for choice in plan.choices if choice.setting == setting)
+
+
 def test_weights_are_counted_as_the_real_model_has_them():
     assert LLAMA_8B.text_weights == pytest.approx(8_030_261_248, rel=1e-4)
     assert LLAMA_8B.adapter_weights(16, []) == 41_943_040
@@ -118,13 +122,18 @@ def test_every_choice_has_a_reason_and_a_users_own_setting_is_not_a_choice():
     assert plan.learning.batch_size == 32
 
 
+def test_the_reason_for_lora_says_when_qlora_would_be_quicker():
+    roomy, cramped = make_plan(work()), make_plan(work(memory_limit_gb=22))
+    _, lora, qlora = cramped.methods
+
+    assert roomy.execution.method == cramped.execution.method == "lora"
+    assert "less time" not in reason_for("method", roomy)
+    assert f"take {1 - qlora.seconds / lora.seconds:.0%} less time" in reason_for("method", cramped)
+
+
 def test_compiling_is_chosen_only_when_it_repays_itself():
     assert make_plan(work()).execution.compile
     assert not make_plan(work(max_steps=5)).execution.compile
-
-
-def reason_for(setting, plan):
-    return next(choice.reason for choice in plan.choices if choice.setting == setting)
 
 
 def test_the_stock_path_too_compiles_only_for_a_long_run():
