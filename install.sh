@@ -10,6 +10,7 @@ UV_VERSION=0.13.15
 PYTORCH_INDEXES=https://download.pytorch.org/whl
 AMD_INDEXES=https://repo.amd.com/rocm/whl
 LAUNCHER_MARK="# Written by Tuneloft's installer."
+EXTRAS='wandb tensorboard vllm'
 # Tests point this at the /sys, /dev and /opt of another machine.
 SYSROOT=${TUNELOFT_SYSROOT:-}
 
@@ -22,6 +23,7 @@ or a folder. In a clone it is the clone.
   --dry-run                print the choices for this machine and change nothing
   --device nvidia|amd|cpu  install for this kind of device (default: the best one found)
   --torch-index URL        take torch from this index, such as a mirror
+  --with NAMES             add extras, which updates keep: any of wandb,tensorboard,vllm
   --uninstall              remove the program and keep your datasets, runs and models
   --develop                make .venv in the clone, editable and with the test tools'
 
@@ -37,16 +39,16 @@ download() {
 }
 
 read_options() {
-    source='' device='' own_index='' launch=yes action=install develop='' dry_run='' checksum=''
+    source='' device='' own_index='' launch=yes action=install develop='' dry_run='' checksum='' asked=''
     while [ $# -gt 0 ]; do
         case $1 in
             --no-launch) launch='' ;;
             --dry-run) dry_run=yes ;;
             --uninstall) action=uninstall ;;
             --develop) develop=yes ;;
-            --device | --torch-index)
+            --device | --torch-index | --with)
                 [ $# -gt 1 ] || refuse "$1 needs a value. See --help."
-                if [ "$1" = --device ]; then device=$2; else own_index=${2%/}; fi
+                case $1 in --device) device=$2 ;; --with) asked=$asked,$2 ;; *) own_index=${2%/} ;; esac
                 shift
                 ;;
             -h | --help) say "$USAGE" && exit ;;
@@ -56,6 +58,9 @@ read_options() {
         shift
     done
     case $device in '' | nvidia | amd | cpu) ;; *) refuse "--device is nvidia, amd or cpu, not $device." ;; esac
+    unknown=$(say "$asked" | awk -F '[, ]' -v known=" $EXTRAS " \
+        '{ for (i = 1; i <= NF; i++) if ($i != "" && !index(known, " " $i " ")) { print $i; exit } }')
+    [ -z "$unknown" ] || refuse "There is no extra $unknown. --with takes any of: $EXTRAS."
 }
 
 check_system() {
@@ -245,6 +250,31 @@ To use the card, run this installer again when the index is back, or name a mirr
     fi
 }
 
+# Sets extras to those asked for now or before, with commas.
+choose_extras() {
+    extras='' kept=$(cat "$environment/extras" 2>/dev/null || true)
+    for extra in $EXTRAS; do
+        say "$asked,$kept" | grep -qw "$extra" || continue
+        # Any other torch would be paired with vLLM's CUDA 13 libraries.
+        if [ "$extra" = vllm ] && { [ "$device" != nvidia ] || say "$index" | grep -qE '/cu12.$'; }; then
+            ! say "$asked" | grep -qw vllm || refuse "vLLM needs an NVIDIA card with driver 580 or newer, and this \
+installs for $hardware. Leave it out: GRPO has a sampler of its own."
+            warn "vLLM is no longer kept, since it cannot run on $hardware."
+        else
+            extras=${extras:+$extras,}$extra
+        fi
+    done
+}
+
+# A job imports as it goes, and a studio may start one at any moment.
+refuse_while_running() {
+    # shellcheck disable=SC2062 # The pattern is piped in, or grep would find itself.
+    running=$(say "$app/environment/bin/python" | grep -lsaF -f - /proc/[0-9]*/cmdline |
+        sed 's/[^0-9]//g' | paste -sd' ' -)
+    [ -z "$running" ] || fail "Tuneloft is running (process $running), and would break if its files changed.
+Stop its jobs or let them finish, quit the studio, and run this again. A stopped run can be resumed."
+}
+
 # Shell lines that the launcher runs first.
 settings() {
     [ -z "$force_cpu" ] || say 'export UNSLOTH_FORCE_CPU=1'
@@ -311,6 +341,12 @@ install_packages() {
     { has_this_torch && "$environment/bin/python" -c '' 2>/dev/null; } ||
         "$uv" venv --quiet --clear --python "$python" "$environment"
     python=$environment/bin/python
+    say "$extras" >"$environment/extras"
+    # A line such as "# vllm: numpy==2.3.5" replaces that package's own, when the extra is installed.
+    awk -F == -v extras=",$extras," '{ split($1, word, /:? /) } !/^#/ { pin[$1] = $2 }
+        /^# [a-z]+: .*==/ && index(extras, "," word[2] ",") { moved[word[3]] = $2 }
+        END { for (name in moved) pin[name] = moved[name]; for (name in pin) print name "==" pin[name] }' \
+        constraints.txt >pins.txt
     say "Installing torch. The first time, this downloads several GB."
     grep -E '^torch(vision)?==' constraints.txt >torch.txt
     "$uv" pip install --python "$python" ${index:+--index "$index"} --requirements torch.txt ||
@@ -321,9 +357,9 @@ install_packages() {
     [ "$device" != amd ] || say triton >>excludes.txt
     # What torch brought along moves to the tested versions, which torch's own index may lack.
     "$uv" pip freeze --quiet --python "$python" |
-        awk -F == '!pins { have[$1] } pins && $1 in have' - pins=1 constraints.txt >present.txt
+        awk -F == '!pins { have[$1] } pins && $1 in have' - pins=1 pins.txt >present.txt
     say "Installing Tuneloft."
-    "$uv" pip install --python "$python" --constraints constraints.txt --excludes excludes.txt \
+    "$uv" pip install --python "$python" --constraints pins.txt --excludes excludes.txt \
         --requirements present.txt --reinstall-package tuneloft "$@" ||
         fail "Tuneloft could not be installed. uv's message is above. Running this again continues from here."
     # Without bytecode, every job would start by compiling torch's and Unsloth's sources.
@@ -341,16 +377,25 @@ write_launcher() {
         say "To start it by name, add this line to your shell's profile: export PATH=\"\$HOME/.local/bin:\$PATH\""
 }
 
+# An image is built, or a login node runs, with the host's driver in sight but no card to open.
+is_for_another_machine() {
+    [ -n "$own_index" ] && [ "$device" != cpu ] || return 1
+    for node in nvidiactl dxg kfd; do [ ! -e "$SYSROOT/dev/$node" ] || return 1; done
+}
+
 install() {
     choose_source
     choose_torch
     if [ -n "$develop" ]; then environment=$source/.venv; else environment=$app/environment; fi
     say "Source:    $source" && say "Trains on: $hardware" && say "torch:     $index" && say "Goes into: $environment"
+    choose_extras
+    [ -z "$extras" ] || say "Extras:    $extras"
     has "${CC:-gcc}" || has clang || warn "There is no C compiler, which Triton needs to train on a GPU. Install one:
 sudo apt install gcc (Debian, Ubuntu) or sudo dnf install gcc (Fedora)."
     [ -z "$dry_run" ] || { settings | sed 's/^/Setting:   /' && return; }
     [ -n "$develop" ] || [ ! -e "$launcher" ] || launcher_is_ours ||
         refuse "$launcher was put there by something else. Remove it, and run this again."
+    [ -n "$develop" ] || refuse_while_running
     settle_index
     start=$PWD work=$(mktemp -d)
     trap 'rm -rf "$work"' EXIT && trap 'exit 130' INT TERM
@@ -361,23 +406,28 @@ sudo apt install gcc (Debian, Ubuntu) or sudo dnf install gcc (Fedora)."
     find_python
     if [ -n "$develop" ]; then
         cp "$source/constraints.txt" .
-        install_packages --editable "${source}[dev]"
+        install_packages --editable "${source}[dev${extras:+,$extras}]"
         return
     fi
     fetch_package
-    install_packages "$package"
+    install_packages "${extras:+tuneloft[$extras] @ }$package"
     # Leaves bytecode for a quick first start. Compiling every package would take a minute.
-    "$python" -I -c 'import tuneloft.server.serving' || fail "The installed studio does not load."
+    "$python" -I -c 'import tuneloft.server.app' || fail "The installed studio does not load."
     write_launcher
     cd "$start" && rm -rf "$work"
     say "Checking the installation."
-    "$launcher" doctor || fail "Tuneloft is installed, but cannot train yet. Fix what is named above, then run $launcher."
+    if is_for_another_machine; then
+        say "Its card is not here, so this checks the CPU alone. Run \`tuneloft doctor\` where the card is."
+        set -- UNSLOTH_FORCE_CPU=1
+    fi
+    env "$@" "$launcher" doctor || fail "Tuneloft is installed, but cannot train yet. Fix what is named above, then run $launcher."
     say "Tuneloft is installed. Start it with $launcher."
     [ -z "$launch" ] || exec "$launcher"
 }
 
 uninstall() {
     [ -z "$dry_run" ] || { say "Would remove $launcher and $app." && return; }
+    refuse_while_running
     ! launcher_is_ours || rm "$launcher"
     rm -rf "$app/environment" "$app/python" "$app/uv"
     rmdir "$app" 2>/dev/null || true

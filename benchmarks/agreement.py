@@ -12,8 +12,7 @@ def main() -> None:
     parser = Bench.parser(__doc__)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=FAMILIES)
     arguments = parser.parse_args()
-    bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
-    bench.share_tokenizer()
+    bench = Bench.of(arguments)
     bench.write_models(arguments.families)
     pairs = {}
     for family in arguments.families:

@@ -59,7 +59,8 @@ def tuneloft(*arguments: str) -> Any:
 
 def train(name: str, **settings: object) -> None:
     Path(f"{name}.yaml").write_text(json.dumps({**RECIPE, "name": name, **settings}))
-    print(f"{name}: {tuneloft('train', f'{name}.yaml')['verdict']['sentence']}", flush=True)
+    run = tuneloft("train", f"{name}.yaml")
+    print(f"{name}: {run['verdict']['sentence']} {run['engine']['reason']}", flush=True)
 
 
 @contextmanager
@@ -98,7 +99,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("csv", type=lambda name: Path(name).resolve())
     parser.add_argument("work", type=lambda name: Path(name).resolve(), help="a new folder")
+    parser.add_argument("--model", default=RECIPE["model"])
+    parser.add_argument("--score-only", action="store_true", help="stop after `tuneloft eval`")
     arguments = parser.parse_args()
+    RECIPE["model"] = arguments.model
     arguments.work.mkdir(parents=True)
     os.chdir(arguments.work)
     os.environ.setdefault("TUNELOFT_HOME", str(arguments.work / "home"))
@@ -107,6 +111,8 @@ def main() -> None:
 
     train("banking")
     print(f"tuneloft eval: {tuneloft('eval', 'banking', '--dataset', 'unseen.csv')['sentence']}", flush=True)
+    if arguments.score_only:
+        return
     with serving(*TUNELOFT, "serve", "--no-browser", "--port", "PORT") as client:
         ask("The studio", client, unseen)
     train("unlearnt", learning_rate=1e-9, max_steps=10)

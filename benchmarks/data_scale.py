@@ -14,7 +14,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuneloft.job_folder import ImportSpec, JobFolder
+from tuneloft.protocol.job_folder import JobFolder
+from tuneloft.protocol.specs import ImportSpec
 
 AUDIT = """
 import pathlib, sys
@@ -79,11 +80,9 @@ def main() -> None:
     parser.add_argument("dolly", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub id or a folder")
     options = parser.parse_args()
-    tokenizer = Path(options.model)
-    if not tokenizer.is_dir():
-        from huggingface_hub import snapshot_download
+    from tuneloft.models.snapshots import find_model
 
-        tokenizer = Path(snapshot_download(options.model, allow_patterns=["*.json", "*.txt", "*.jinja"]))
+    tokenizer = find_model(options.model).snapshot.path
 
     print(f"{os.cpu_count()} cores")
     for copies in (1, 10):

@@ -2,7 +2,8 @@
 
 from statistics import fmean, median
 
-from contenders import Bench, Contender, Peer, time_one_at_a_time
+from contenders import Bench, Contender, Peer
+from turns import Turns
 
 from tuneloft.units import size
 
@@ -15,8 +16,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="the first two are not timed")
     parser.add_argument("--tokens", type=int, default=256, help="in each answer")
     arguments = parser.parse_args()
-    bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
-    bench.share_tokenizer()
+    bench = Bench.of(arguments)
     bench.write_models([arguments.shape])
     # Random weights never stop, and no two answers are equally long in characters, so no work is skipped.
     recipe = bench.recipe(
@@ -30,12 +30,12 @@ def main() -> None:
         learning_rate=1e-6,
     )
     ours, stock = Contender(bench, "Tuneloft", recipe), Contender(bench, "Unsloth", recipe, STOCK)
-    time_one_at_a_time([ours, stock], warm_steps=1)
+    list(Turns({ours: 0, stock: 0}, warm_steps=1))
     seconds = []
     for contender in (ours, stock):
         if failure := contender.failure():
             raise SystemExit(f"{contender.name} failed: {failure}")
-        timed = contender.metrics()[contender.untimed_steps :]
+        timed = contender.metrics()[contender.timed]
         times = [metric["seconds"] for metric in timed]
         seconds.append(median(times))
         print(

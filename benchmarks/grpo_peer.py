@@ -1,19 +1,18 @@
 """GRPO with stock Unsloth and no vLLM, on the prompts that Tuneloft would use: `grpo_peer.py FOLDER`."""
 
-import json
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from peer import load_with_unsloth
+from peer import get_ready, load_with_unsloth
 
 from tuneloft.data.records import Records
-from tuneloft.data.token_file import TokenFile
-from tuneloft.job_folder import JobFolder
+from tuneloft.data.tokens.token_file import TokenFile
+from tuneloft.grading import text
 from tuneloft.planning.steps import steps_for
-from tuneloft.recipe import Recipe
-from tuneloft.rewards import text
+from tuneloft.protocol.events import MetricEvent
+from tuneloft.protocol.job_folder import JobFolder
 
 
 def length(completions: list[Any], **_: Any) -> list[float]:
@@ -21,8 +20,7 @@ def length(completions: list[Any], **_: Any) -> list[float]:
 
 
 def main(folder: JobFolder) -> None:
-    peer = json.loads((folder.path / "peer.json").read_bytes())
-    recipe, tokens = Recipe(**peer["recipe"]), Path(peer["tokens"])
+    peer, recipe, tokens = get_ready(folder)
     assert recipe.max_steps and recipe.batch_size
     model = load_with_unsloth(recipe, peer)
 
@@ -41,13 +39,13 @@ def main(folder: JobFolder) -> None:
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
             if "loss" in logs:
                 began, self.last = self.last, time.perf_counter()
-                folder.emit(
-                    "metric",
+                metric = MetricEvent(
                     step=state.global_step,
                     seconds=self.last - began,
                     completion_length=logs["completions/mean_length"],
                     memory_bytes=torch.cuda.max_memory_reserved(),
                 )
+                folder.append(metric)
 
     arguments = GRPOConfig(
         output_dir=str(folder.path / "output"),

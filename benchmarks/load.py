@@ -17,10 +17,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
-from huggingface_hub import snapshot_download
 
-from tuneloft.jobs.runs import get_run
-from tuneloft.settings import Home
+from tuneloft.home import Home
+from tuneloft.models.snapshots import find_model
+from tuneloft.service.runs import get_run
 from tuneloft.store.database import Store
 from tuneloft.store.tables import Run, new_id
 
@@ -177,7 +177,7 @@ def main() -> None:
     print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}")
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch, "model")
-        tokenizer = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "*.jinja"])
+        tokenizer = find_model(SMOL).snapshot.path
         script = "import sys, tiny_models; tiny_models.make_model(*sys.argv[1:])"
         subprocess.run([sys.executable, "-c", script, model, tokenizer], cwd=TESTS, check=True)
         on_cpu = {"OMP_NUM_THREADS": "1", "UNSLOTH_FORCE_CPU": "1", "CUDA_VISIBLE_DEVICES": ""}

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from tuneloft.home import Home
 from tuneloft.recipe import Recipe
-from tuneloft.settings import Home
 from tuneloft.store import history
 from tuneloft.store.database import Store
 from tuneloft.store.tables import Run, Status

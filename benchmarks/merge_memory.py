@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shapes import SHAPES
 
-from tuneloft.planning.shape import ModelShape
+from tuneloft.models.shape import ModelShape
 
 SHAPE = ModelShape.from_config(SHAPES["llama-8b"])
 RANK = 16
@@ -33,28 +33,34 @@ def write_inputs(work: Path) -> None:
         shard = {}
         for layer in range(first, min(first + 11, SHAPE.layers)):
             for projection, (inputs, outputs) in SHAPE.projections.items():
-                name = f"model.layers.{layer}.{projection}"
+                block = "mlp" if projection.startswith(("gate", "up", "down")) else "self_attn"
+                name = f"model.layers.{layer}.{block}.{projection}"
                 shard[f"{name}.weight"] = matrix(outputs, inputs)
                 adapter[f"base_model.model.{name}.lora_A.weight"] = torch.randn(RANK, inputs)
                 adapter[f"base_model.model.{name}.lora_B.weight"] = torch.randn(outputs, RANK)
         save_file(shard, work / "base" / f"model-{first:02}.safetensors")
     save_file(adapter, work / "adapter" / "adapter_model.safetensors")
+    (work / "base" / "config.json").write_text(json.dumps({"model_type": "llama", **SHAPES["llama-8b"]}))
     config = {"r": RANK, "lora_alpha": RANK, "fan_in_fan_out": False}
     (work / "adapter" / "adapter_config.json").write_text(json.dumps(config))
 
 
 def measure(work: Path) -> None:
-    from tuneloft.worker.manifest import Manifest
-    from tuneloft.worker.merging import merge
+    from tuneloft.protocol.manifest import Manifest
+    from tuneloft.recipe import Recipe
+    from tuneloft.worker.export.merging import merge
 
     def peak_gib() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
+    recipe = Recipe(model="base", dataset="none")
     before, began = peak_gib(), time.perf_counter()
     merge(
         work / "adapter",
         work / "base",
-        Manifest.model_construct(quantised=[]),
+        Manifest.model_construct(
+            recipe=recipe, precision="bf16", quantised=[], vocabulary_size=SHAPE.vocabulary
+        ),
         work / "merged",
         lambda *_: None,
     )

@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--shape", default="llama-1b")
     parser.add_argument("--methods", nargs="+", default=["full", "qlora"])
     arguments = parser.parse_args()
-    bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
+    bench = Bench.of(arguments)
     bench.write_models([arguments.shape])
     small = {"max_steps": 30, "eval_steps": 15, "holdout": 0.002, "max_length": 512, "token_budget": 1024}
     with ThreadPoolExecutor() as pool:

@@ -6,12 +6,12 @@ import numpy as np
 from contenders import Bench
 from shapes import SHAPES
 
-from tuneloft.data.token_file import TokenFile
+from tuneloft.data.tokens.token_file import TokenFile
+from tuneloft.models.shape import ModelShape
 from tuneloft.planning.cards import CARDS
 from tuneloft.planning.planner import make_plan
 from tuneloft.planning.search import Work
-from tuneloft.planning.shape import ModelShape
-from tuneloft.presets import PRESETS
+from tuneloft.recipe.presets import PRESETS
 from tuneloft.units import size
 
 NODES = (1, 2, 4, 8)
@@ -39,7 +39,7 @@ def estimates(model: str, method: str, tokens: Path) -> list[str]:
 
 def main() -> None:
     arguments = Bench.parser(__doc__).parse_args()
-    bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
+    bench = Bench.of(arguments)
     bench.share_tokenizer()
     tokens = bench.tokens(bench.recipe("llama-8b"))
     for model in ("llama-8b", "llama-70b"):

@@ -1,23 +1,26 @@
 """Tuneloft against its peers on one GPU, with equal rows, steps and LoRA settings.
 
-Contenders that fit on the card together warm up together, and are timed one at a time.
+Contenders start side by side, and take turns only for their timed steps. Each is reported as it ends.
 """
 
+import argparse
 import json
 import subprocess
 import sys
 import time
+from statistics import median
 from typing import Any
 
-from contenders import Bench, Contender, Peer, time_one_at_a_time
-from shapes import SHAPES
+from contenders import Bench, Contender, Peer
+from shapes import TINY
+from turns import Turns
 
-from tuneloft.data.token_file import TokenFile
+from tuneloft.data.tokens.token_file import TokenFile
 from tuneloft.hardware.detect import training_device
-from tuneloft.planning.shape import ModelShape
 from tuneloft.planning.steps import Steps
+from tuneloft.protocol.events import EngineEvent, FinishedEvent, NoteEvent
+from tuneloft.units import GIB
 
-GIB = 2**30
 WARM_STEPS = 6
 
 PEERS = {
@@ -27,12 +30,30 @@ PEERS = {
     "Unsloth, by hand without cuDNN": Peer("unsloth", 16, checkpointing=False, cudnn_attention=False),
     "Unsloth, packing": Peer("unsloth", 4, checkpointing=False, packed_rows=16),
     "PEFT, padded": Peer("peft", 2, checkpointing=True, pad_to=128),
+    # For families that Unsloth pads: 16 rows as long as the longest do not fit on the card.
+    "Unsloth, by hand in halves": Peer(
+        "unsloth", 8, checkpointing=True, cudnn_attention=False, sorts_rows=True
+    ),
 }
-OURS, STUDIO, BY_HAND, WITHOUT_CUDNN, PACKING, PADDED = PEERS
+OURS, STUDIO, BY_HAND, WITHOUT_CUDNN, PACKING, PADDED, IN_HALVES = PEERS
 STOCK = {"max_steps": 20, "engine": "stock", "compile": False}
+LORA, QLORA = {"max_steps": 40}, {"max_steps": 40, "method": "qlora"}
 
-# Shape, recipe settings, and the contenders with roughly the GiB that each takes.
-CASES: dict[str, tuple[str, dict[str, Any], dict[str, int]]] = {
+# Shape, recipe settings, and the contenders with the GiB that each may take.
+Case = tuple[str, dict[str, Any], dict[str, int]]
+TARGETS: dict[str, Case] = {
+    "qwen3.5-4b": ("qwen3.5-4b", LORA, {OURS: 36, IN_HALVES: 24}),
+    "gemma4-e2b": ("gemma4-e2b", LORA, {OURS: 30, WITHOUT_CUDNN: 40}),
+    "qwen3-moe-16": ("qwen3-30b-a3b-6", LORA, {OURS: 16, WITHOUT_CUDNN: 22}),
+    "qwen3-moe-4": ("qwen3-30b-a3b-6", QLORA, {OURS: 11, WITHOUT_CUDNN: 22}),
+    "gemma4-moe-16": ("gemma4-26b-a4b-6", LORA, {OURS: 21, WITHOUT_CUDNN: 28}),
+    "gemma4-moe-4": ("gemma4-26b-a4b-6", QLORA, {OURS: 15, WITHOUT_CUDNN: 26}),
+    "gpt-oss-16": ("gpt-oss-20b-6-bf16", LORA, {OURS: 20, IN_HALVES: 26}),
+    "gpt-oss-4": ("gpt-oss-20b-6", QLORA, {OURS: 13, IN_HALVES: 26}),
+    "granite-8b": ("granite-8b", LORA, {OURS: 48, WITHOUT_CUDNN: 58}),
+}
+CASES: dict[str, Case] = {
+    **TARGETS,
     "8b-lora": ("llama-8b", {"max_steps": 20}, {OURS: 41, STUDIO: 18, BY_HAND: 36, WITHOUT_CUDNN: 36}),
     "8b-qlora": ("llama-8b", {"max_steps": 20, "method": "qlora"}, {OURS: 32, STUDIO: 9, BY_HAND: 28}),
     "8b-qlora-12gb": ("llama-8b", {"max_steps": 20, "method": "qlora", "memory_limit_gb": 12}, {OURS: 12}),
@@ -44,7 +65,6 @@ CASES: dict[str, tuple[str, dict[str, Any], dict[str, int]]] = {
         {"max_steps": 20, "method": "qlora", "precision": "fp16", "memory_limit_gb": 15},
         {OURS: 15},
     ),
-    "moe-qlora": ("gemma4-moe", {"max_steps": 40, "method": "qlora", "compile": False}, {OURS: 30}),
     "8b-stock-14gb": ("llama-8b", {**STOCK, "method": "qlora", "memory_limit_gb": 14}, {OURS: 14}),
     "1.5b-stock-24gb": ("qwen-1.5b", {**STOCK, "memory_limit_gb": 24}, {OURS: 24}),
     "7b-short": ("llama-7b", {"max_steps": 16, "method": "qlora", "max_length": 128}, {OURS: 15, PADDED: 8}),
@@ -60,84 +80,117 @@ print(2 * 8192**3 / triton.testing.do_bench(lambda: a @ a, warmup=1000, rep=2000
 """
 
 
-def waves(sizes: dict[Contender, int], room: float) -> list[list[Contender]]:
-    groups: list[list[Contender]] = []
-    for contender in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        roomy = (group for group in groups if sum(sizes[other] for other in [*group, contender]) <= room)
-        if group := next(roomy, None):
-            group.append(contender)
-        else:
-            groups.append([contender])
-    return groups
-
-
-def summarise(bench: Bench, contender: Contender, ceiling: float) -> dict[str, Any]:
-    if failure := contender.failure():
-        return {"failure": failure}
+def summarise(contender: Contender, ceiling: float) -> dict[str, Any]:
+    """As much as is known, of one that failed too."""
     metrics = contender.metrics()
-    timed = metrics[contender.untimed_steps :]
+    summary: dict[str, Any] = {"seconds_to": {stage: round(at) for stage, at in contender.reached.items()}}
+    timed = metrics[contender.timed]
     tokens, seconds = (sum(metric[name] for metric in timed) for name in ("tokens", "seconds"))
-    summary = {
-        "tokens_per_second": round(tokens / seconds),
-        "timed_steps": len(timed),
-        "tokens_per_step": round(tokens / len(timed)),
-        "slowest_step_seconds": round(max(metric["seconds"] for metric in timed), 3),
-        "peak_gib": round(max(metric["memory_bytes"] for metric in metrics) / GIB, 2),
-        "first_step_after_seconds": round(contender.first_step_seconds or 0),
-    }
-    if contender.peer is None:
-        run, recipe = contender.run(), contender.recipe
-        execution = run["plan"]["execution"]
-        file = TokenFile(bench.tokens(recipe))
-        steps = Steps(file.lengths, recipe.batch_size or 0, recipe.seed)
-        trained = sum(int(file.trained[steps.rows(metric["step"] - 1)].sum()) for metric in timed)
-        config = SHAPES[recipe.model.rpartition("/")[2]]
-        shape = ModelShape.from_config({**config, **config.get("text_config", {})})
-        useful = (6 if recipe.method == "full" else 4) * (
-            shape.active_weights * tokens + shape.head_weights * trained
-        )
+    if timed:
         summary |= {
-            "peak_gib": round(run["result"]["peak_bytes"] / GIB, 2),
-            "share_of_ceiling": round(useful / seconds / ceiling, 3),
-            "predicted_peak_gib": round(contender.predicted_peak() / GIB, 2),
-            "predicted_over_measured_time": round(
-                execution["step_seconds"] / len(metrics) / seconds * len(timed), 2
-            ),
-            "engine": run["engine"],
+            "tokens_per_second": round(tokens / seconds),
+            "timed_steps": len(timed),
+            "slowest_step_seconds": round(max(metric["seconds"] for metric in timed), 3),
         }
-    return summary
+    if metrics:
+        peaks = [event.result.get("peak_bytes", 0) for event in contender.events(FinishedEvent)]
+        summary["peak_gib"] = round(max(peaks + [metric["memory_bytes"] for metric in metrics]) / GIB, 2)
+        summary["losses"] = [round(metric["loss"], 3) for metric in (metrics[0], metrics[-1])]
+    notes = contender.events(NoteEvent)
+    if contender.peer:
+        return summary | {"notes": [note.text for note in notes]}
+    if "Loading" in contender.reached:
+        execution = contender.prepared().plan.execution
+        summary |= {
+            "planned_gib": round(contender.predicted_peak() / GIB, 2),
+            "planned": [execution.engine, execution.token_budget, execution.checkpointed_layers],
+            "lacked_memory": any(note.text.startswith("Out of memory") for note in notes),
+        }
+        if timed:
+            summary["share_of_ceiling"] = round(useful_flops(contender) / seconds / ceiling, 3)
+            planned = execution.step_seconds / contender.prepared().plan.learning.total_steps
+            summary["planned_over_measured_time"] = round(planned * len(timed) / seconds, 2)
+    engines = contender.events(EngineEvent)
+    return summary | {"engine": engines[-1].data if engines else None}
 
 
-def compare(ours: Contender, peer: Contender, summaries: dict[Contender, dict[str, Any]]) -> str:
-    speeds = [summaries[contender].get("tokens_per_second") for contender in (ours, peer)]
-    if not all(speeds):
-        return f"{ours.name} against {peer.name}: one of them failed"
-    line = f"{ours.name} is {speeds[0] / speeds[1]:.2f}x {peer.name}"
-    if peer.peer and peer.peer.packed_rows is None:
-        pairs = zip(ours.metrics(), peer.metrics(), strict=True)
-        line += (
-            f"; their losses differ by at most {max(abs(a['loss'] / b['loss'] - 1) for a, b in pairs):.2%}"
-        )
+def useful_flops(ours: Contender) -> float:
+    """In its timed steps: real tokens through the active weights, trained ones through the head."""
+    from random_models import multiplied_weights
+
+    recipe, timed, file = ours.recipe, ours.metrics()[ours.timed], TokenFile(ours.job().data / "train")
+    steps = Steps(file.lengths, recipe.batch_size or 0, recipe.seed)
+    trained = sum(int(file.trained[steps.rows(metric["step"] - 1)].sum()) for metric in timed)
+    layers, head = multiplied_weights(recipe.model.rpartition("/")[2])
+    tokens = sum(metric["tokens"] for metric in timed)
+    return (6 if recipe.method == "full" else 4) * (layers * tokens + head * trained)
+
+
+def compare(ours: Contender, peer: Contender) -> str:
+    mine, theirs = ({m["step"]: m for m in one.metrics()[one.timed]} for one in (ours, peer))
+    same_rows = peer.peer is not None and peer.peer.packed_rows is None
+    shared = sorted(mine.keys() & theirs.keys())
+    if not shared:
+        return f"{ours.name} against {peer.name}: no step was timed in both"
+
+    def speed(metrics: dict[int, Any], steps: list[int]) -> float:
+        return float(sum(metrics[n]["tokens"] for n in steps) / sum(metrics[n]["seconds"] for n in steps))
+
+    # The median leaves out the steps in which the peer compiles again.
+    usual = median(speed(mine, [step]) / speed(theirs, [step]) for step in shared)
+    line = (
+        f"{ours.name} is {speed(mine, shared) / speed(theirs, shared):.2f}x {peer.name} over {len(shared)} "
+        f"steps, and {usual:.2f}x in the median step"
+    )
+    if same_rows:
+        pairs = zip(ours.metrics(), peer.metrics(), strict=False)
+        line += f"; losses differ by at most {max(abs(a['loss'] / b['loss'] - 1) for a, b in pairs):.2%}"
     return line
 
 
-def race(bench: Bench, cases: list[str], ceiling: float) -> None:
-    contenders, sizes = {}, {}
-    for case in cases:
-        shape, settings, entrants = CASES[case]
+def report(bench: Bench, *lines: str | None) -> None:
+    text = "\n".join(filter(None, lines))
+    print(text, flush=True)
+    with (bench.work / "results.txt").open("a") as results:
+        print(text, file=results)
+
+
+def race(bench: Bench, cases: dict[str, Case], ceiling: float, arguments: argparse.Namespace) -> None:
+    case_of: dict[Contender, str] = {}
+
+    def enter(case: str, name: str, gib: int) -> Contender:
+        shape, settings, _ = cases[case]
         # Left to itself the planner would not compile for so few steps. Compiling is not timed on any side.
-        recipe = bench.recipe(shape, **{"compile": True, **settings})
-        contenders[case] = [Contender(bench, f"{case}: {name}", recipe, PEERS[name]) for name in entrants]
-        sizes |= dict(zip(contenders[case], entrants.values(), strict=True))
-    summaries = {}
-    for wave in waves(sizes, training_device().free_bytes / GIB - 4):
-        time_one_at_a_time(wave, WARM_STEPS)
-        for contender in wave:
-            summaries[contender] = summarise(bench, contender, ceiling)
-            print(contender.name, json.dumps(summaries[contender]), flush=True)
-    for case, (ours, *_) in contenders.items():
-        for peer in contenders.get(SHARED_PEERS.get(case, case), [])[1:]:
-            print(compare(ours, peer, summaries))
+        settings = {"compile": True, "memory_limit_gb": gib, **settings, **json.loads(arguments.settings)}
+        contender = Contender(bench, f"{case}: {name}", bench.recipe(shape, **settings), PEERS[name])
+        case_of[contender] = case
+        return contender
+
+    sizes = {
+        enter(case, name, gib): gib
+        for case, (_, _, entrants) in cases.items()
+        for name, gib in entrants.items()
+        if arguments.only in (None, "ours" if name == OURS else "peers")
+    }
+    turns = Turns(
+        sizes, WARM_STEPS, training_device().free_bytes / GIB - 1, arguments.timeout, arguments.deadline
+    )
+    ended: list[Contender] = []
+    for contender in turns:
+        case, failure = case_of[contender], contender.failure()
+        report(bench, f"{contender.name} {json.dumps(summarise(contender, ceiling))}", failure)
+        if contender.peer == PEERS[WITHOUT_CUDNN] and "out of memory" in (failure or "").lower():
+            turns.add(enter(case, IN_HALVES, sizes[contender]), sizes[contender])
+            continue
+        for other in ended:
+            ours, peer = (other, contender) if contender.peer else (contender, other)
+            if (
+                peer.peer
+                and not ours.peer
+                and SHARED_PEERS.get(case_of[ours], case_of[ours]) == case_of[peer]
+            ):
+                report(bench, compare(ours, peer))
+        ended.append(contender)
 
 
 def epoch(bench: Bench, ceiling: float) -> None:
@@ -147,23 +200,45 @@ def epoch(bench: Bench, ceiling: float) -> None:
     while contender.running and not contender.metrics():
         time.sleep(0.1)
     whole = contender.wait()
-    summary = summarise(bench, contender, ceiling) | {"whole_seconds": round(whole, 1)}
+    summary = summarise(contender, ceiling) | {"whole_seconds": round(whole, 1)}
     if metrics := contender.metrics()[19:]:
         left = sum(metric["seconds"] for metric in metrics[1:])
         summary["time_left_at_step_20_over_real"] = round(metrics[0]["seconds_left"] / left, 3)
-    print(contender.name, json.dumps(summary))
+    report(bench, f"{contender.name} {json.dumps(summary)}", contender.failure())
 
 
 def main() -> None:
     parser = Bench.parser(__doc__)
-    parser.add_argument("--cases", nargs="+", choices=[*CASES, "epoch"], default=[*CASES, "epoch"])
-    arguments = parser.parse_args()
-    bench = Bench(arguments.data.resolve(), arguments.tokenizer, arguments.work.resolve())
-    bench.share_tokenizer()
-    bench.write_models(CASES[case][0] if case in CASES else "llama-8b" for case in arguments.cases)
-    ceiling = float(subprocess.check_output([sys.executable, "-c", CEILING]))
-    print(f"{training_device().name}: the ceiling is {ceiling / 1e12:.0f} TFLOP/s", flush=True)
-    race(bench, [case for case in arguments.cases if case in CASES], ceiling)
+    names = [*CASES, "epoch"]
+    parser.add_argument("--cases", nargs="+", choices=[*names, "targets"], default=names)
+    parser.add_argument("--only", choices=["ours", "peers"])
+    parser.add_argument("--settings", default="{}", help="changes to every recipe, as JSON")
+    parser.add_argument("--timeout", type=float, default=400, help="seconds for each, without its pauses")
+    parser.add_argument("--deadline", type=float, default=float("inf"), help="seconds for the whole race")
+    parser.add_argument("--ceiling", type=float, help="in TFLOP/s; by default it is measured")
+    parser.add_argument("--tiny", action="store_true", help="tiny models of the same layouts, for a CPU")
+    began, arguments = time.perf_counter(), parser.parse_args()
+    bench, cases = Bench.of(arguments), {}
+    for case in (name for asked in arguments.cases for name in (TARGETS if asked == "targets" else [asked])):
+        if case in CASES:
+            shape, settings, entrants = CASES[case]
+            cases[case] = (
+                (shape + TINY, settings, dict.fromkeys(entrants, 4)) if arguments.tiny else CASES[case]
+            )
+    bench.write_models(
+        [shape for shape, _, _ in cases.values()] + ["llama-8b"] * ("epoch" in arguments.cases)
+    )
+    ceiling = 1e12 * (arguments.ceiling or 0) or float(
+        subprocess.check_output([sys.executable, "-c", CEILING])
+    )
+    caches, taken = "warm" if (bench.work / "kernels").exists() else "cold", time.perf_counter() - began
+    report(
+        bench,
+        f"{training_device().name}: the ceiling is {ceiling / 1e12:.0f} TFLOP/s, kernel caches are {caches}, "
+        f"and getting ready took {taken:.0f} s",
+    )
+    arguments.deadline -= taken
+    race(bench, cases, ceiling, arguments)
     if "epoch" in arguments.cases:
         epoch(bench, ceiling)
 

@@ -1,5 +1,5 @@
 """`python -m tuneloft` is the `tuneloft` command."""
 
-from .cli import main
+from .cli.program import main
 
 main()

@@ -1,24 +1,23 @@
 """A file or a Hub dataset becomes a table folder, whole or not at all."""
 
-import glob
 import gzip
 import itertools
 import re
-import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
-from uuid import uuid4
 
 from ..errors import InputError
-from ..job_folder import Progress
+from ..files import atomic_write
+from ..protocol.specs import Progress
 from . import limits
 from .readers import delimited, json_rows, parquet, prose, workbook
 from .readers.decoding import open_text
 from .readers.hub import HubSplit
+from .readers.hub_selection import HubSelection
 from .table import Row, Skip, Table, write_table
 
 _FORMATS = "JSON, JSONL, CSV, TSV, XLSX, Parquet, plain text or Markdown"
@@ -46,19 +45,24 @@ def import_file(file: Path, table: Path, progress: Progress = no_progress) -> Ta
 
 
 def import_hub(
-    hub_id: str, config: str | None, split: str | None, table: Path, progress: Progress = no_progress
+    hub_id: str,
+    config: str | None,
+    split: str | None,
+    table: Path,
+    progress: Progress = no_progress,
+    revision: str | None = None,
 ) -> Table:
     progress(f"Looking up {hub_id}", 0, 0)
-    source = HubSplit(hub_id, config, split)
-    notes = [source.description]
-    with new_folder(table) as folder:
+    selection, notes = HubSelection(hub_id, config, split, revision), list[str]()
+
+    def read(source: HubSplit) -> Iterator[Row | Skip]:
+        notes.append(source.description)
         if source.is_text:
-            rows = _hub_files(source, folder, notes, progress)
-        else:
-            rows = _reporting(
-                source.rows(notes), lambda done: progress("Downloading", done, source.row_count)
-            )
-        return write_table(folder, rows, "Hub", notes)
+            return _hub_files(source, folder, notes, progress)
+        return _reporting(source.rows(notes), lambda done: progress("Downloading", done, source.row_count))
+
+    with new_folder(table) as folder:
+        return write_table(folder, selection.rows(read, notes), "Hub", notes)
 
 
 def _hub_files(source: HubSplit, folder: Path, notes: list[str], progress: Progress) -> Iterator[Row | Skip]:
@@ -83,27 +87,12 @@ def _open_rows(
         yield format, _reporting(rows, lambda _: progress("Reading rows", stream.tell(), size))
 
 
-def remove_partial(path: Path) -> None:
-    """Remove what killed jobs left while making `path`. Only for a folder that one job makes at a time."""
-    for scratch in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """A scratch folder that takes the name `path` once it is filled. An equal one made meanwhile stays."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
-    scratch.mkdir()
-    try:
-        yield scratch
-        try:
-            scratch.rename(path)
-        except OSError:
-            if not _same_summaries(scratch, path):
-                raise
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with atomic_write(path, _same_summaries) as folder:
+        folder.mkdir(parents=True)
+        yield folder
 
 
 def _same_summaries(ours: Path, theirs: Path) -> bool:

@@ -12,6 +12,8 @@ FREE_EXPANSION_BYTES = 256 * 2**20
 MAX_EXPANSION = 200
 # A workbook's text is held in memory while it is read.
 MAX_WORKBOOK_BYTES = 2**30
+# So is a JSON object that holds a table by column or by id.
+MAX_DOCUMENT_CHARACTERS = 100_000_000
 
 
 def check_file_size(size: int) -> None:
@@ -25,6 +27,14 @@ def check_expansion(packed: int, unpacked: int) -> None:
         raise InputError(
             f"The file decompresses to over {MAX_EXPANSION} times its size, which is the limit. "
             "If it really holds a dataset, give it as uncompressed JSONL or CSV."
+        )
+
+
+def check_columns(count: int) -> None:
+    if count > MAX_COLUMNS:
+        raise InputError(
+            f"The data has over {MAX_COLUMNS:,} columns, which is the limit. "
+            "Give each example a row, and every row the same columns."
         )
 
 

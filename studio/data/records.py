@@ -4,22 +4,24 @@ import json
 import struct
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 # A record's number, and where its line starts.
 _ENTRY = struct.Struct("<qq")
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-class RecordWriter:
+class RecordWriter(ExitStack):
     """Writes STEM.jsonl and STEM.index. Numbers must rise."""
 
     def __init__(self, stem: Path) -> None:
+        super().__init__()
         stem.parent.mkdir(parents=True, exist_ok=True)
-        self._lines = stem.with_suffix(".jsonl").open("wb")
-        self._index = stem.with_suffix(".index").open("wb")
+        self._lines = self.enter_context(stem.with_suffix(".jsonl").open("wb"))
+        self._index = self.enter_context(stem.with_suffix(".index").open("wb"))
         self.count = 0
         self.size = 0
 
@@ -30,13 +32,6 @@ class RecordWriter:
         self._index.write(_ENTRY.pack(number, self.size))
         self.size += self._lines.write(line + b"\n")
         self.count += 1
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._lines, self._index:
-            pass
 
 
 class Records:

@@ -3,20 +3,25 @@
 import hashlib
 import heapq
 import json
+import re
+import string
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from ..disk import bytes_in
 from ..errors import InputError, NotFoundError
+from ..files import bytes_in
 from . import limits
 from .records import Records, RecordWriter, to_json
 
 Cells = dict[str, Any]
+ZERO_BYTES = "It holds zero bytes, as a crash leaves them. Check that the file is whole."
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +100,14 @@ def row_number(item: Row | Skip) -> int:
     return item.number if isinstance(item, Row) else item.row
 
 
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """A column's or a role's name without its case, spacing or punctuation."""
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    # Not \W, which would take the vowel signs out of Indic and Thai names.
+    return re.sub(rf"[\s\u200b\ufeff{re.escape(string.punctuation)}]+", "_", plain).strip("_")
+
+
 def cell_text(value: Any) -> str:
     """A cell as it appears in a prompt or on a page. Nothing is never the word "None"."""
     if isinstance(value, str):
@@ -138,11 +151,7 @@ def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: 
                 columns.update(item.cells)
             checksum.update(b"%d %b\n" % (row_number(item), line))
             limits.check_file_size(rows.size)
-            if len(columns) > limits.MAX_COLUMNS:
-                raise InputError(
-                    f"The data has over {limits.MAX_COLUMNS:,} columns, which is the limit. "
-                    "Give each example a row, and every row the same columns."
-                )
+            limits.check_columns(len(columns))
     if not rows.count:
         raise nothing_readable(Records(folder / "unreadable"))
     table = Table(
@@ -165,11 +174,14 @@ def nothing_readable(unreadable: Records) -> InputError:
 
 
 def _encode(row: Row) -> bytes | Skip:
+    limits.check_columns(len(row.cells))
     if is_too_deep(row.cells):
         raise limits.row_too_deep(row.number)
     text = to_json(row.cells)
     if len(text) > limits.MAX_ROW_CHARACTERS:
         raise limits.row_too_large(row.number)
+    if "\\u0000" * 4 in text:
+        return Skip(row.number, ZERO_BYTES)
     try:
         return text.encode()
     except UnicodeEncodeError:

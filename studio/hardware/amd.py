@@ -4,10 +4,8 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from .device import Device
-from .processor import cpu
-from .system_files import ROOT, read_number, read_table, read_text
-from .visibility import select
+from .device import Device, select
+from .processor import ROOT, cpu, read_number, read_table, read_text
 
 VENDOR = 0x1002
 # Graphics that are part of a processor (APUs). install.sh has the same list.

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from . import amd, nvidia
 from .device import Device, Kind
-from .processor import cpu
-from .system_files import ROOT
+from .processor import ROOT, cpu
 
 __all__ = ["cpu", "cpu_is_forced", "gpus", "torch_kind", "training_device", "training_devices"]
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import pynvml
 
-from .device import Device
+from .device import Device, select
 from .processor import cpu
-from .visibility import select
 
 VENDOR = 0x10DE
 

@@ -1,4 +1,7 @@
-"""The CPU and its RAM, within the limits that a container or a scheduler sets."""
+"""The CPU and its RAM, within the limits that a container or a scheduler sets.
+
+The kernel tells of them, as of AMD's cards, in small files. Which exist depends on the driver and the card.
+"""
 
 import math
 import platform
@@ -9,13 +12,41 @@ from pathlib import Path
 import psutil
 
 from .device import Device
-from .system_files import ROOT, read_number, read_table, read_text
 
+ROOT = Path("/")
 # For cgroup v2 and v1: the limit, the use, and the line of memory.stat for cache that is dropped on demand.
 MEMORY_FILES = [
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 ]
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        # Also a card that is asleep, or that a container may not use.
+        return ""
+
+
+def read_number(path: Path) -> int | None:
+    text = read_text(path)
+    return int(text) if text.isdecimal() else None
+
+
+def read_table(path: Path) -> dict[str, int]:
+    """Lines of the form `name 123`."""
+    lines = (line.partition(" ") for line in read_text(path).splitlines())
+    return {name: int(value) for name, _, value in lines if value.isdecimal()}
+
+
+def has_pci_gpu(vendor: int, root: Path) -> bool:
+    """Whether a display card or an accelerator of that maker is plugged in, with or without a driver."""
+    return any(
+        read_text(slot / "vendor") == f"{vendor:#06x}"
+        and read_text(slot / "class").startswith(("0x03", "0x12"))
+        for slot in (root / "sys/bus/pci/devices").glob("*")
+    )
 
 
 def cpu(root: Path = ROOT) -> Device:

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..hardware.device import Device
-from ..recipe import Method, Parallelism, Precision, Recipe, Sampler, Task
+from ..models.formats import PACKED_BYTES
+from ..models.shape import ModelShape
+from ..recipe import Method, Parallelism, Precision, Recipe, Sampler
+from ..tasks import TASKS, TaskName
 from ..units import GIB
 from .cards import link_speed, speed_of
-from .shape import ModelShape
 from .steps import round_up, split_packed, split_padded
 
 # The driver's context, kernels and graphs, which torch's allocator does not count; on a CPU, the libraries.
@@ -16,15 +18,17 @@ RUNTIME_BYTES = int(0.8 * GIB)
 HEAD_LOGITS = 2**27
 KEPT_CHECKPOINTS = 2
 COMPILE_SECONDS = 20
+# Transformers' own layers have more kinds of kernel, and the experts and the delta rule have theirs.
+_UNFUSED_COMPILE_SECONDS = 45
 # Unsloth compiles whole layers, and again for each new kind of batch.
 STOCK_COMPILE_SECONDS = 70
 EXPERT_COMPILE_SECONDS = 180
-# The stock path's Python, for one pass through one layer, by whether it is compiled.
+# The padded engine's Python, for one pass through one layer, by whether it is compiled.
 _LAUNCH_SECONDS = {True: 3.2e-3, False: 6.2e-3}
 # The same with routing to experts, which compiling has not been seen to shorten.
 _EXPERT_LAUNCH_SECONDS = 13.6e-3
-# Four bits and two levels of scales.
-_QUANTISED_BYTES = 0.516
+# The packed engine's grouped products beside dense ones, for experts in 16 bits and in 4.
+_EXPERT_EFFICIENCY = {False: 0.45, True: 0.4}
 # What the allocator loses between tensors.
 _SLACK = 1.05
 # Answers are written in batches of at most this many tokens, prompts included.
@@ -43,7 +47,7 @@ class Setup:
     checkpointed_layers: int
     compile: bool
     trained_share: float
-    task: Task = "sft"
+    task: TaskName = "sft"
     parallelism: Parallelism | None = None
     sampler: Sampler | None = None
     # GRPO: the most tokens in one rank's prompts and answers.
@@ -62,16 +66,25 @@ class Setup:
     def trainable_weights(self) -> int:
         if self.method == "full":
             return self.shape.text_weights
-        return self.shape.adapter_weights(self.recipe.lora_rank, self.recipe.target_modules)
+        recipe = self.recipe
+        return self.shape.adapter_weights(recipe.lora_rank, recipe.target_modules, recipe.train_experts)
+
+    @property
+    def packed_weights(self) -> int:
+        """Those held in fewer than 16 bits. A model that is stored so is loaded as it is."""
+        return self.shape.packed_weights or (self.shape.quantisable_weights if self.method == "qlora" else 0)
+
+
+def obstacle_to_tuning(shape: ModelShape, device: Device, precision: Precision) -> str | None:
+    return shape.obstacle(has_bf16_kernels=device.kind == "cpu" or precision == "bf16")
 
 
 def optimizer_bytes(recipe: Recipe, trainable_weights: int) -> int:
     return trainable_weights * (2 if recipe.optimizer == "adamw_8bit" else 8)
 
 
-def keeps_reference(recipe: Recipe, task: Task, method: Method) -> bool:
-    """Whether a copy of the first trainable weights is held. An adapter's also serves the verdict."""
-    return task == "dpo" or (task == "grpo" and (method != "full" or recipe.beta_for(task) > 0))
+def keeps_reference(recipe: Recipe, task: TaskName, method: Method) -> bool:
+    return TASKS[task].keeps_reference(recipe, method)
 
 
 def memory(setup: Setup) -> dict[str, int]:
@@ -82,9 +95,10 @@ def memory(setup: Setup) -> dict[str, int]:
         # Updates are too small for 16 bits to hold, so the weights are kept in 32.
         model, gradients = 4.0 * weights, 4 * trainable
     else:
-        packed = shape.layer_weights if setup.method == "qlora" else 0
-        model = _QUANTISED_BYTES * packed + setup.width * (weights - packed) + (4 + setup.width) * trainable
-        gradients = (4 + setup.width) * trainable
+        model, gradients = _frozen_bytes(setup) + 4 * trainable, 4 * trainable
+        # Adapters on projections have a copy in the working precision, and so do their gradients.
+        copies = setup.width * shape.adapter_weights(setup.recipe.lora_rank, setup.recipe.target_modules)
+        model, gradients = model + copies, gradients + copies
     if keeps_reference(setup.recipe, setup.task, setup.method):
         model += 4 * trainable
     return {
@@ -98,22 +112,29 @@ def memory(setup: Setup) -> dict[str, int]:
     }
 
 
+def _frozen_bytes(setup: Setup) -> float:
+    shape, packed = setup.shape, setup.packed_weights
+    # A CPU has no kernels for MXFP4, so there it is widened to 16 bits.
+    widened = shape.packed_as == "mxfp4" and setup.device.kind == "cpu"
+    each = 2 if widened else PACKED_BYTES[shape.packed_as or "bitsandbytes"]
+    return each * packed + setup.width * (shape.text_weights + shape.other_weights - packed)
+
+
 def loading_bytes(setup: Setup) -> int:
     """A 4-bit model is loaded whole before it is sharded."""
-    shape = setup.shape
     if setup.method != "qlora" or setup.parallelism != "fsdp":
         return 0
-    unpacked = shape.text_weights + shape.other_weights - shape.layer_weights
-    return int(_QUANTISED_BYTES * shape.layer_weights + setup.width * unpacked + RUNTIME_BYTES)
+    return int(_frozen_bytes(setup) + RUNTIME_BYTES)
 
 
 def sampling_bytes(setup: Setup) -> int:
     shape, recipe = setup.shape, setup.recipe
     tokens = min(setup.sampled_tokens, SAMPLING_TOKENS)
     cache = 2 * shape.layers * shape.key_width * setup.width * tokens
-    logits = 16 * shape.vocabulary * max(1, tokens // recipe.max_completion_length)
+    rows = max(1, tokens // recipe.max_completion_length)
+    each_row = 16 * shape.vocabulary + 4 * shape.census.recurrent_state
     # vLLM has its own copy of the weights, and its own graphs.
-    return cache + logits + (2 * shape.text_weights + 2 * GIB if setup.sampler == "vllm" else 0)
+    return cache + rows * each_row + (2 * shape.text_weights + 2 * GIB if setup.sampler == "vllm" else 0)
 
 
 def _gathered(setup: Setup) -> float:
@@ -125,38 +146,48 @@ def _gathered(setup: Setup) -> float:
     return whole * (setup.width + (4 if setup.method == "full" else 0))
 
 
-def _kept_per_token(setup: Setup) -> float:
-    """Numbers that one layer keeps from the forward pass for the backward pass."""
-    shape = setup.shape
-    inner = shape.intermediate + shape.expert_weights * shape.active_share / (3 * shape.hidden)
-    kept = 4 * shape.hidden + 2 * shape.query_width + 2 * shape.key_width + 3 * inner
-    # Each of a token's experts gets its own copy, and uncompiled leaves another.
-    kept += (1 if setup.compile else 2) * shape.experts_per_token * shape.hidden
-    if shape.family in ("qwen3", "gemma3_text"):
-        kept += shape.query_width + shape.key_width
-    if shape.family == "gemma3_text":
-        # Two more norms, and in fp16 the residual has 32 bits.
-        kept += (4 if setup.precision == "fp16" else 2) * shape.hidden
+def _picked_width(shape: ModelShape) -> float:
+    """The inner widths of one token's experts in a layer, together."""
+    return shape.expert_weights * shape.active_share / (3 * shape.hidden)
+
+
+def _also_kept(setup: Setup) -> float:
+    """Numbers that each layer keeps for a token's backward pass, beyond those that the census counts."""
+    shape, picked = setup.shape, _picked_width(setup.shape)
+    more = 0.0
+    if setup.engine == "stock":
+        # Each of a token's experts gets its own copy, and uncompiled leaves another.
+        more += picked + (1 if setup.compile else 2) * shape.experts_per_token * shape.hidden
+    elif picked and (setup.method == "full" or setup.recipe.train_experts):
+        more += picked + shape.hidden
     if setup.precision == "fp16":
         # That attention kernel wants a key and a value for every query head.
-        kept += 2 * (shape.query_width - shape.key_width)
+        more += 2 * (shape.query_width - shape.key_width)
+        # Gemma's residual has 32 bits then.
+        more += 2 * shape.hidden if shape.family == "gemma3_text" else 0
     if not setup.compile:
-        kept += inner + 2 * shape.hidden
-    return kept
+        more += shape.intermediate + picked + 2 * shape.hidden
+    return more
 
 
 def _activations(setup: Setup) -> float:
-    shape, recomputed = setup.shape, setup.checkpointed_layers
-    whole_layers = shape.layers - recomputed + (1 if recomputed else 0)
-    in_flight = 3 * shape.intermediate + 8 * shape.hidden
-    # A recomputed layer keeps its input, which on the tuned path is in two parts.
-    inputs = (2 if setup.engine == "tuned" else 1) * recomputed * shape.hidden
-    per_token = whole_layers * _kept_per_token(setup) + inputs + in_flight
-    # A matrix, or all of a layer's experts, unpacked or narrowed for its product.
-    largest = max(shape.expert_weights, *(a * b for a, b in shape.projections.values()))
-    unpacked = 0 if setup.method == "lora" else _SLACK * setup.width * 2 * largest
+    shape, recomputed, packed = setup.shape, setup.checkpointed_layers, setup.engine == "tuned"
+    census = shape.census
+    # The first layers are the recomputed ones, and one of those at a time is whole.
+    whole = [*census.kept[recomputed:], *([max(census.kept[:recomputed])] if recomputed else [])]
+    # A recomputed layer keeps its input, which in the fused layers is in two parts.
+    inputs = (2 if packed and shape.fused else 1) * recomputed * shape.hidden
+    # A layer's experts give a result for each pick, and their activation has two gradients.
+    picks = shape.experts_per_token * shape.hidden + 2 * _picked_width(shape) if packed else 0
+    in_flight = max(3 * shape.intermediate, picks) + 8 * shape.hidden + 4 * census.layer_inputs
+    per_token = sum(whole) + len(whole) * _also_kept(setup) + inputs + in_flight
+    # A matrix is unpacked or narrowed for its product. The stock path does so to all of a layer's experts.
+    largest = max(matrix.inputs * matrix.outputs for matrix in census.matrices)
+    if not packed or setup.method == "full":
+        largest = max(largest, shape.expert_weights)
+    unpacked = _SLACK * setup.width * 2 * largest if setup.packed_weights or setup.method == "full" else 0
     # Graphs hold on to their memory. Without them, the head and the layers take turns with it.
-    passing = unpacked + _head(setup) if setup.engine == "tuned" else max(unpacked, _head(setup))
+    passing = unpacked + _head(setup) if packed else max(unpacked, _head(setup))
     return _SLACK * setup.width * per_token * setup.token_budget + passing
 
 
@@ -165,7 +196,7 @@ def _head(setup: Setup) -> float:
     logits = setup.token_budget * shape.vocabulary
     if setup.engine == "stock":
         # Unsloth's loss works in pieces on a GPU. DPO and GRPO need the logits themselves.
-        in_pieces = setup.device.kind != "cpu" and setup.task in ("sft", "text")
+        in_pieces = setup.device.kind != "cpu" and not TASKS[setup.task].weighs_tokens
         return (6 if setup.compile else 12) * min(logits, 2 * HEAD_LOGITS) if in_pieces else 12 * logits
     # A head that is trained, even in a few rows, needs a working copy and a gradient of its own size.
     trained_head = 8 * shape.head_weights if setup.method == "full" or setup.recipe.special_tokens else 0
@@ -175,21 +206,28 @@ def _head(setup: Setup) -> float:
 def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
     """The mean time of steps whose rows have these lengths."""
     shape, speed = setup.shape, speed_of(setup.device)
-    on_gpu, tuned = setup.device.kind != "cpu", setup.engine == "tuned"
+    on_gpu, packed = setup.device.kind != "cpu", setup.engine == "tuned"
     flops = speed.flops / (8 if on_gpu and setup.precision == "fp32" else 1)
     passes = 3 if setup.method == "full" else 2
     # DPO, and GRPO with a KL term, first score each row under the model and under its reference.
-    passes += 2 * (setup.task in ("dpo", "grpo") and setup.recipe.beta_for(setup.task) > 0)
+    passes += 2 * (TASKS[setup.task].weighs_tokens and setup.recipe.beta_for(setup.task) > 0)
     layer_passes = passes + setup.checkpointed_layers / shape.layers
 
-    traffic = (3.4 if setup.compile else 8) * setup.width * _kept_per_token(setup) * shape.layers
-    per_token = layer_passes * (2 * shape.active_weights / flops + traffic / speed.bytes_per_second)
+    kept = sum(shape.census.kept) + shape.layers * _also_kept(setup)
+    # transformers' own layers are compiled piece by piece, and pass over memory as often as uncompiled ones.
+    traffic = (3.4 if setup.compile and (shape.fused or not packed) else 8) * setup.width * kept
+    efficiency = _EXPERT_EFFICIENCY[bool(setup.packed_weights)] if packed and on_gpu else 1
+    multiplied = shape.dense_weights + (shape.active_weights - shape.dense_weights) / efficiency
+    per_token = layer_passes * (2 * multiplied / flops + traffic / speed.bytes_per_second)
     per_trained_token = passes * 2 * shape.head_weights / flops
-    weight_traffic = {"lora": 0.5, "qlora": 2, "full": 4}[setup.method] * setup.width * shape.layer_weights
+    # Grouped products read the experts as they lie.
+    converted = shape.dense_weights if packed and setup.method != "full" else shape.layer_weights
+    each_weight = {"lora": 0.5, "qlora": 2, "full": 4}[setup.method]
+    weight_traffic = setup.width * (each_weight * converted + 0.5 * (shape.layer_weights - converted))
     per_batch = layer_passes * weight_traffic / speed.bytes_per_second + shape.layers * 3e-4
     # Without graphs, the GPU waits for Python on small batches.
     launching = _EXPERT_LAUNCH_SECONDS if shape.expert_weights else _LAUNCH_SECONDS[setup.compile]
-    shortest_batch = shape.layers * layer_passes * launching if on_gpu and not tuned else 0
+    shortest_batch = shape.layers * layer_passes * launching if on_gpu and not packed else 0
     link = link_speed(setup.device, setup.recipe.world_size // setup.recipe.processes)
     travelling = (1 - 1 / setup.recipe.world_size) / link
     if setup.parallelism == "fsdp":
@@ -201,9 +239,9 @@ def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
     for lengths in steps:
         if setup.sampler:
             total += _sampling_seconds(setup, lengths, flops) / setup.recipe.num_iterations
-        for group in (split_packed if tuned else split_padded)(lengths, setup.token_budget):
+        for group in (split_packed if packed else split_padded)(lengths, setup.token_budget):
             rows = [lengths[row] for row in group]
-            tokens = max(rows) * len(rows) if not tuned else round_up(sum(rows)) if on_gpu else sum(rows)
+            tokens = max(rows) * len(rows) if not packed else round_up(sum(rows)) if on_gpu else sum(rows)
             attention = 5 * layer_passes * shape.layers * shape.query_width * sum(n * n for n in rows) / flops
             head = per_trained_token * setup.trained_share * sum(rows)
             total += max(shortest_batch, per_batch + per_token * tokens + attention + head)
@@ -217,7 +255,8 @@ def _sampling_seconds(setup: Setup, lengths: list[int], flops: float) -> float:
     shape, weights = setup.shape, setup.shape.active_weights + setup.shape.head_weights
     each_weight = {"lora": 1, "qlora": 2.3, "full": 1 if setup.precision == "fp32" else 4}[setup.method]
     read = setup.width * (each_weight * weights + 2 * shape.layers * shape.key_width * sum(lengths))
-    on_gpu, fast = setup.device.kind != "cpu", shape.tuned or setup.sampler != "builtin"
+    on_gpu = setup.device.kind != "cpu"
+    fast = not obstacle_to_tuning(shape, setup.device, setup.precision) or setup.sampler != "builtin"
     launches = shape.layers * (2e-4 if on_gpu and fast else 1e-3)
     token = read / speed_of(setup.device).bytes_per_second + 2 * weights * len(lengths) / flops + launches
     return setup.recipe.max_completion_length * token
@@ -231,7 +270,7 @@ def start_seconds(setup: Setup) -> float:
 
 def compile_seconds(shape: ModelShape, engine: Literal["tuned", "stock"]) -> float:
     if engine == "tuned":
-        return COMPILE_SECONDS
+        return COMPILE_SECONDS if shape.fused else _UNFUSED_COMPILE_SECONDS
     return EXPERT_COMPILE_SECONDS if shape.expert_weights else STOCK_COMPILE_SECONDS
 
 

@@ -6,17 +6,19 @@ from statistics import median
 from typing import Any
 
 from ..errors import InputError
+from ..models.packing import DELTA_RULE_FAMILIES
 from ..recipe import Method
+from ..tasks import TASKS
 from ..units import size
 from . import costs
 from .cards import CARDS, speed_of
 from .learning import choose_learning
 from .plan import Choice, Execution, Learning, Note, Plan
-from .sampling import check_sampler, choose_sampler
-from .search import Work, fastest_setup, obstacle_to_sharding, usual_precision
+from .search import Work, check_sampler, choose_sampler, fastest_setup, obstacle_to_sharding, usual_precision
 
 METHOD_NAMES: dict[Method, str] = {"full": "Full tuning", "lora": "LoRA", "qlora": "QLoRA"}
 SPEED_SETTINGS = ("engine", "precision", "token_budget", "checkpointed_layers", "compile")
+_ALWAYS_COMPILED = "On the tuned path this architecture is always compiled, which its memory depends on."
 
 
 def make_plan(work: Work, *, hypothetical: bool = False, past_slowdowns: Sequence[float] = ()) -> Plan:
@@ -24,7 +26,7 @@ def make_plan(work: Work, *, hypothetical: bool = False, past_slowdowns: Sequenc
     slowdown = median(past_slowdowns) if past_slowdowns and not hypothetical else 1.0
     methods = {method: _execution(work, method, slowdown) for method in METHOD_NAMES}
     chosen = methods[_method(work, methods)]
-    if work.task == "grpo":
+    if TASKS[work.task].writes_answers:
         check_sampler(work.recipe, work.device, chosen.method, work.has_vllm)
     learning, choices = _learning(work, chosen.method)
     return Plan(
@@ -47,8 +49,7 @@ def _learning(work: Work, method: Method) -> tuple[Learning, list[Choice]]:
 
 def _check_device_can(work: Work) -> None:
     recipe, usual = work.recipe, usual_precision(work.device)
-    if work.task == "dpo" and recipe.beta == 0:
-        raise InputError("DPO learns nothing with beta at 0. Leave it empty for 0.1.")
+    TASKS[work.task].check(recipe)
     if recipe.parallelism == "fsdp" and (obstacle := obstacle_to_sharding(work)):
         raise InputError(f"{obstacle}. Set parallelism to auto or ddp.")
     if work.device.kind == "cpu" and recipe.optimizer == "adamw_8bit":
@@ -66,7 +67,7 @@ def _check_device_can(work: Work) -> None:
 def _method(work: Work, methods: dict[Method, Execution]) -> Method:
     if work.recipe.method != "auto":
         return work.recipe.method
-    return "lora" if methods["lora"].fits and not work.shape.prequantised else "qlora"
+    return "lora" if methods["lora"].fits and not work.shape.packed_weights else "qlora"
 
 
 def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
@@ -74,8 +75,8 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
     memory, training = costs.memory(setup), work.training_seconds(setup)
     learning, _ = _learning(work, method)
     evaluated = (ceil(learning.total_steps / learning.eval_steps) + 1) * int(work.held_out_lengths.sum())
-    # GRPO has no held-out loss.
-    evaluation_share = (work.task != "grpo") * evaluated / 2 / (learning.epochs * int(work.lengths.sum()))
+    has_loss = not TASKS[work.task].writes_answers
+    evaluation_share = has_loss * evaluated / 2 / (learning.epochs * int(work.lengths.sum()))
     verdict = costs.verdict_seconds(training * slowdown) if evaluated else 0
     return Execution(
         method=method,
@@ -106,7 +107,7 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         method = "It fits, and it is more exact than 4-bit QLoRA."
         if (saving := 1 - methods["qlora"].seconds / chosen.seconds) > 0.05:
             method += f" QLoRA would leave more memory for speed, and take {saving:.0%} less time."
-    elif shape.prequantised:
+    elif shape.packed_weights:
         method = "The model is stored quantised."
     else:
         method = (
@@ -115,7 +116,7 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
     if chosen.parallelism == "fsdp":
         engine = "The tuned path needs the whole model on each GPU, so Unsloth's own runs the shards."
     elif chosen.engine == "stock":
-        engine = f"The tuned path does not know the {shape.family} architecture, so Unsloth's own runs it."
+        engine = f"Unsloth's own path runs it. The tuned one cannot: {work.obstacle_to_tuning}."
     else:
         engine = "Rows are laid end to end with no padding" + (
             "." if on_cpu else ", and replayed from CUDA graphs."
@@ -124,6 +125,8 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         compiling = "Kernels are only compiled for a GPU."
     elif chosen.compile and chosen.engine == "stock" and shape.needs_compiling:
         compiling = "It can take minutes, but uncompiled this model's attention needs far more memory."
+    elif chosen.engine == "tuned" and not shape.fused:
+        compiling = _ALWAYS_COMPILED
     elif chosen.compile:
         wait = costs.compile_seconds(shape, chosen.engine)
         compiling = f"About {wait:.0f} s at the start, repaid in speed or memory."
@@ -139,7 +142,7 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
             chosen.precision,
             {
                 "bf16": "The card has it, and it does not overflow.",
-                "fp16": "Cards before Ampere have no fast bf16.",
+                "fp16": "Cards before Ampere or Radeon RX 7000 have no fast bf16.",
                 "fp32": "Most CPUs are fastest in it.",
             }[chosen.precision],
         ),
@@ -193,8 +196,16 @@ def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
             Note(text=f"The token budget is raised to the longest row, {work.longest_row:,} tokens.")
         )
     if work.recipe.compile is not None and work.recipe.compile != chosen.compile:
-        notes.append(Note(text="The compile setting applies only on a GPU."))
-    if work.recipe.lora_dropout and work.task in ("dpo", "grpo"):
+        notes.append(
+            Note(text=_ALWAYS_COMPILED if chosen.compile else "The compile setting applies only on a GPU.")
+        )
+    if chosen.method == "qlora" and work.shape.family in DELTA_RULE_FAMILIES:
+        text = (
+            "Unsloth advises against 4 bits for Qwen3.5, which loses more accuracy in them than other "
+            "models. Use LoRA, with a smaller model of the family if need be."
+        )
+        notes.append(Note(text=text, level="warning"))
+    if work.recipe.lora_dropout and TASKS[work.task].weighs_tokens:
         notes.append(Note(text=f"{work.task.upper()} compares passes over one row, so dropout is left off."))
     if idle := max(0, work.recipe.world_size - work.steps.most_rows):
         text = f"A step has too few rows for every GPU, so {idle} of them would stand idle."
@@ -239,7 +250,7 @@ def _smaller_runs(work: Work, method: Method) -> list[tuple[dict[str, Any], str]
     if method == "full" and work.device.kind != "cpu" and work.recipe.parallelism != "fsdp":
         runs.append(({**unset, "optimizer": "adamw_8bit"}, "It would with the 8-bit optimizer."))
     runs += [({**unset, "method": name}, f"{METHOD_NAMES[name]} would fit.") for name in ("lora", "qlora")]
-    if work.task == "grpo":
+    if TASKS[work.task].writes_answers:
         return runs
     for length in (2**power for power in range(16, 6, -1) if 2**power < work.longest_row):
         advice = f"QLoRA would fit with rows cut to {length:,} tokens."

@@ -4,18 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ..errors import InputError
+from ..extras import how_to_install
 from ..hardware.device import Device
-from ..recipe import Method, Parallelism, Precision, Recipe, Task
+from ..models.shape import ModelShape
+from ..recipe import Method, Parallelism, Precision, Recipe, Sampler
+from ..tasks import TASKS, TaskName
 from ..units import GIB
 from . import costs
 from .costs import Setup
 from .learning import batch_size_for, total_steps_for
-from .sampling import choose_sampler
-from .shape import ModelShape
 from .steps import Lengths, Steps, round_up, share_out, steps_for
 
 # Left free, for the estimate's error and for what else uses the device.
 HEADROOM = 0.06
+# Where nothing smaller is left to choose, this share of all but the weights is enough: their size is known.
+_LEAST_HEADROOM = 0.1
 # Past this, larger batches are no faster.
 LARGEST_BUDGET = {"cuda": 16384, "rocm": 16384, "cpu": 2048}
 # Memory is only spent where it buys more speed than this.
@@ -32,12 +36,12 @@ class Work:
     lengths: Lengths
     trained_share: float
     held_out_lengths: Lengths
-    task: Task = "sft"
+    task: TaskName = "sft"
     has_vllm: bool = False
 
     @property
     def examples(self) -> int:
-        return len(self.lengths) // (2 if self.task == "dpo" else 1)
+        return len(self.lengths) // TASKS[self.task].rows_per_example
 
     @cached_property
     def total_steps(self) -> int:
@@ -71,8 +75,19 @@ class Work:
         return self.recipe.precision or usual_precision(self.device)
 
     def fits(self, setup: Setup) -> bool:
-        peak = max(sum(costs.memory(setup).values()), costs.loading_bytes(setup))
-        return peak <= self.available_bytes * (1 - HEADROOM)
+        memory = costs.memory(setup)
+        peak = max(sum(memory.values()), costs.loading_bytes(setup))
+        spare = HEADROOM * self.available_bytes
+        smallest = setup.checkpointed_layers == self.shape.layers and setup.token_budget <= round_up(
+            self.longest_row
+        )
+        if smallest and (setup.engine, setup.method) == ("tuned", "qlora"):
+            spare = min(spare, _LEAST_HEADROOM * (peak - memory["Model"]))
+        return peak + spare <= self.available_bytes
+
+    @cached_property
+    def obstacle_to_tuning(self) -> str | None:
+        return costs.obstacle_to_tuning(self.shape, self.device, self.precision)
 
     def training_seconds(self, setup: Setup) -> float:
         return costs.step_seconds(setup, self.sample_steps) * self.total_steps
@@ -91,7 +106,10 @@ class Work:
 def usual_precision(device: Device) -> Precision:
     if device.kind == "cpu":
         return "fp32"
-    return "fp16" if device.capability and device.capability < (8, 0) else "bf16"
+    before_ampere = device.capability is not None and device.capability < (8, 0)
+    # These Radeons claim bf16, but Triton crashes on it, so Unsloth denies it them.
+    before_rdna3 = (device.architecture or "").startswith("gfx10")
+    return "fp16" if before_ampere or before_rdna3 else "bf16"
 
 
 def fastest_setup(work: Work, method: Method) -> Setup:
@@ -105,7 +123,7 @@ def fastest_setup(work: Work, method: Method) -> Setup:
 
 
 def obstacle_to_sharding(work: Work) -> str | None:
-    if work.task in ("dpo", "grpo"):
+    if TASKS[work.task].weighs_tokens:
         return f"{work.task.upper()} needs the whole model on each GPU"
     if work.recipe.optimizer == "adamw_8bit":
         return "8-bit AdamW needs whole weights on each GPU"
@@ -114,7 +132,7 @@ def obstacle_to_sharding(work: Work) -> str | None:
 
 def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Setup:
     recipe = work.recipe
-    tuned = recipe.engine == "auto" and work.shape.tuned and parallelism != "fsdp"
+    packed = recipe.engine == "auto" and not work.obstacle_to_tuning and parallelism != "fsdp"
     sampler, _ = choose_sampler(recipe, work.shape, work.device, method, work.has_vllm)
     starts = [
         Setup(
@@ -122,7 +140,7 @@ def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Set
             shape=work.shape,
             device=work.device,
             method=method,
-            engine="tuned" if tuned else "stock",
+            engine="tuned" if packed else "stock",
             precision=work.precision,
             token_budget=budget,
             checkpointed_layers=0,
@@ -130,10 +148,10 @@ def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Set
             trained_share=work.trained_share,
             task=work.task,
             parallelism=parallelism,
-            sampler=sampler if work.task == "grpo" else None,
+            sampler=sampler if TASKS[work.task].writes_answers else None,
             sampled_tokens=work.steps.most_rows * work.longest_row // recipe.world_size,
         )
-        for compiled in _compiling(work, tuned)
+        for compiled in _compiling(work, packed)
         for budget in _budgets(work)
     ]
     candidates = [_recompute_until_it_fits(work, setup) for setup in starts]
@@ -149,12 +167,14 @@ def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Set
     return next(setup for training, start, setup in timed if training + start <= best)
 
 
-def _compiling(work: Work, tuned: bool) -> list[bool]:
+def _compiling(work: Work, packed: bool) -> list[bool]:
     if work.device.kind == "cpu":
         return [False]
+    if packed and not work.shape.fused:
+        return [True]
     if work.recipe.compile is not None:
         return [work.recipe.compile]
-    if work.shape.needs_compiling and not tuned:
+    if work.shape.needs_compiling and not packed:
         return [True]
     # Compiling experts takes minutes, and has not been seen to make a step faster.
     return [False] if work.shape.expert_weights else [True, False]
@@ -184,3 +204,36 @@ def _recompute_until_it_fits(work: Work, setup: Setup) -> Setup:
         if work.fits(setup):
             break
     return setup
+
+
+def choose_sampler(
+    recipe: Recipe, shape: ModelShape, device: Device, method: Method, has_vllm: bool
+) -> tuple[Sampler, str]:
+    """With the reason. A method that cannot have the recipe's sampler gets the built-in one."""
+    obstacle = _obstacle_to_vllm(recipe, device, method, has_vllm)
+    if recipe.sampler == "vllm_server" and not obstacle:
+        return "vllm_server", "vLLM has a GPU of its own."
+    if recipe.sampler != "builtin" and not obstacle:
+        return "vllm", "vLLM is installed. It shares the GPU with training."
+    tuned = not costs.obstacle_to_tuning(shape, device, recipe.precision or usual_precision(device))
+    how = "replayed from CUDA graphs" if tuned and device.kind != "cpu" else "by the model itself"
+    return "builtin", f"Answers are written in batches, {how}. {obstacle or ''}".strip()
+
+
+def check_sampler(recipe: Recipe, device: Device, method: Method, has_vllm: bool) -> None:
+    if recipe.sampler.startswith("vllm") and (why := _obstacle_to_vllm(recipe, device, method, has_vllm)):
+        raise InputError(f"{why} To train without vLLM, set `sampler: builtin`.")
+
+
+def _obstacle_to_vllm(recipe: Recipe, device: Device, method: Method, has_vllm: bool) -> str | None:
+    if device.kind == "cpu":
+        return "vLLM needs a GPU."
+    if not has_vllm:
+        return f"vLLM is not installed. {how_to_install('vllm')}"
+    if method == "qlora":
+        return "vLLM cannot take the changing weights of a 4-bit model."
+    if recipe.special_tokens:
+        return "vLLM cannot take new special tokens."
+    if recipe.sampler == "vllm_server" and recipe.cluster:
+        return "A vLLM server is only started on this machine, not on a cluster."
+    return None

@@ -7,7 +7,8 @@ from math import ceil
 import numpy as np
 from numpy.typing import NDArray
 
-from ..recipe import Recipe, Task
+from ..recipe import Recipe
+from ..tasks import TASKS, TaskName
 
 Lengths = NDArray[np.integer]
 
@@ -77,16 +78,16 @@ class PromptSteps(Steps):
         return int(step * self.batch_size * self.lengths.mean())
 
 
-def steps_for(recipe: Recipe, task: Task, lengths: Lengths, batch_size: int) -> Steps:
+def steps_for(recipe: Recipe, task: TaskName, lengths: Lengths, batch_size: int) -> Steps:
     """`lengths` are from `full_lengths`."""
-    if task == "grpo":
+    if TASKS[task].writes_answers:
         return PromptSteps(lengths, batch_size, recipe)
-    return (PairSteps if task == "dpo" else Steps)(lengths, batch_size, recipe.seed)
+    return (PairSteps if TASKS[task].rows_per_example == 2 else Steps)(lengths, batch_size, recipe.seed)
 
 
-def full_lengths(recipe: Recipe, task: Task, stored: Lengths) -> Lengths:
+def full_lengths(recipe: Recipe, task: TaskName, stored: Lengths) -> Lengths:
     """The rows as they are trained. GRPO's are stored as prompts, and grow by an answer."""
-    return stored + recipe.max_completion_length if task == "grpo" else stored
+    return stored + recipe.max_completion_length if TASKS[task].writes_answers else stored
 
 
 def share_out(lengths: Sequence[int], ranks: int) -> list[list[int]]:

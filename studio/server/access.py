@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse,
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..settings import Home
+from ..home import Home
 from .failures import inner_path, refuse
 
 SECURITY_HEADERS = {
@@ -37,6 +37,9 @@ Or run <code>tuneloft token</code> on that machine and paste what it prints.</p>
 <button>Sign in</button></form>
 </main>
 </html>"""
+WRONG_TOKEN = (
+    '<p role="alert"><strong>That is not this studio\'s token.</strong> Copy all of it, and try again.</p>'
+)
 COOKIE_SECONDS = 400 * 24 * 3600
 FOR_PROGRAMS = ("/api/", "/v1/")
 
@@ -132,7 +135,8 @@ class AccessControl:
             advice = "Send the header `Authorization: Bearer TOKEN`. `tuneloft token` prints the token."
             response = refuse(request, 401, f"The access token is missing or wrong. {advice}")
         else:
-            response = HTMLResponse(SIGN_IN_PAGE, 401)
+            problem = WRONG_TOKEN if "token" in request.query_params else ""
+            response = HTMLResponse(SIGN_IN_PAGE.replace("<form>", f"{problem}<form>"), 401)
         response.headers["WWW-Authenticate"] = "Bearer"
         return response
 

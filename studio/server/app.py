@@ -1,20 +1,35 @@
-"""Puts the server together."""
+"""Puts the server together, takes a port, says where the studio is, and serves until interrupted."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+import errno
+import os
+import socket
+import sys
+import tempfile
+import threading
+import webbrowser
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from importlib.resources import files
+from urllib.parse import urlencode
 
+import uvicorn
 from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 
 from .. import __version__
-from ..jobs.dispatcher import Dispatcher
+from ..errors import InputError
+from ..queue.dispatcher import Dispatcher
 from ..store.database import Store
-from . import api, chat_api, exports_api, machine_api, openai_api, pages, results_api, rewards_api
+from . import pages
 from .access import AccessControl
+from .api import exports, machine, playground, results, runs
 from .failures import BodyLimit, Failure, translate_errors
 from .streams import Feed
+
+DEFAULT_PORT = 8642
+PORTS_TO_TRY = 20
+EVERY_INTERFACE = ("0.0.0.0", "::", "")
 
 
 def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
@@ -38,9 +53,9 @@ def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
         redoc_url=None,
     )
     app.state.store = store
-    for routes in (api, results_api, rewards_api, exports_api, machine_api, chat_api):
+    for routes in (runs, results, exports, machine, playground):
         app.include_router(routes.router, prefix="/api", responses={"4XX": {"model": Failure}})
-    app.include_router(openai_api.router)
+    app.include_router(playground.v1)
     app.include_router(pages.router, include_in_schema=False)
     for name in ("static", "vendor"):
         app.mount(f"/{name}", StaticFiles(directory=str(files("tuneloft.web") / name)), name=name)
@@ -48,3 +63,68 @@ def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
     app.add_middleware(AccessControl, home=store.home, host_names=host_names)
     translate_errors(app)
     return app
+
+
+def serve(
+    store: Store,
+    host: str = "127.0.0.1",
+    port: int | None = None,
+    browser: bool = False,
+    root_path: str = "",
+    host_names: Sequence[str] = (),
+) -> None:
+    listener = _listen(host, port)
+    # Uploads are spooled to the temporary folder, and /tmp is often RAM.
+    spool = store.home.cache / "uploads"
+    spool.mkdir(parents=True, exist_ok=True)
+    tempfile.tempdir = str(spool)
+    config = uvicorn.Config(
+        create_app(store, host_names),
+        root_path="/" + root_path.strip("/") if root_path.strip("/") else "",
+        log_level="warning",
+        # It would hold the token of each sign-in link.
+        access_log=False,
+        ws="none",
+        timeout_graceful_shutdown=3,
+    )
+    address, port = listener.getsockname()[:2]
+    link = f"http://{_as_in_a_link(address)}:{port}/?{urlencode({'token': store.home.access_token()})}"
+    print(f"Tuneloft is at {link}\nCtrl-C closes it. A job that is at work goes on.", flush=True)
+    if address not in ("127.0.0.1", "::1"):
+        print("Other machines can reach it, without encryption. An SSH tunnel is safer.", flush=True)
+    if browser and _has_desktop():
+        threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
+    uvicorn.Server(config).run([listener])
+
+
+def _as_in_a_link(address: str) -> str:
+    if address in EVERY_INTERFACE:
+        return "127.0.0.1"
+    return f"[{address}]" if ":" in address else address
+
+
+def _listen(host: str, port: int | None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for candidate in range(DEFAULT_PORT, DEFAULT_PORT + PORTS_TO_TRY) if port is None else [port]:
+        try:
+            listener = socket.create_server((host, candidate), family=family, backlog=2048)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise InputError(
+                    f"Cannot listen on {host}: {error.strerror}. Check --host and --port."
+                ) from None
+            continue
+        if port is None and candidate != DEFAULT_PORT:
+            print(f"Port {DEFAULT_PORT} is taken, so this studio uses {candidate}.")
+        # Connections inherit this. Without it, each small response waits 40 ms for an acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
+    raise InputError(
+        f"Port {port or DEFAULT_PORT} is taken, perhaps by another studio. Choose one with --port."
+    )
+
+
+def _has_desktop() -> bool:
+    """Without one, a text browser would take over the terminal."""
+    signs = ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER", "WSL_DISTRO_NAME")
+    return sys.platform != "linux" or any(os.environ.get(name) for name in signs)

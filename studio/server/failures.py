@@ -1,6 +1,5 @@
 """The one place where errors become responses: JSON under /api, OpenAI's under /v1, else a page."""
 
-import errno
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -8,13 +7,16 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
-from starlette.middleware.body_limit import MAX_BODY_SIZE_SCOPE_KEY, RequestBodyLimitMiddleware
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..data import limits
 from ..errors import ConflictError, DeviceBusyError, InputError, NotFoundError, TuneloftError
+from ..files import NO_ROOM
 from ..recipe import RecipeError
-from .pages import error_page
+from ..store.database import DiskFullError
+from .dependencies import MAX_UPLOAD_BYTES
+from .pages.rendering import error_page
 
 STATUSES = {
     RecipeError: 422,
@@ -22,11 +24,14 @@ STATUSES = {
     ConflictError: 409,
     InputError: 400,
     DeviceBusyError: 503,
+    DiskFullError: 507,
     TuneloftError: 500,
 }
 OPENAI_CODES = {401: "invalid_api_key", 503: "device_busy"}
 # For every route that does not take a file.
 MAX_BODY_BYTES = 2 * 2**20
+# How their paths end. The FastAPI that vLLM allows has no limit of each route's own.
+UPLOAD_ROUTES = ("/datasets", "/upload")
 
 
 class Failure(BaseModel):
@@ -65,21 +70,21 @@ class BodyLimit:
     """Starlette's limit on a request's size, whose own answer names neither the limit nor the fix."""
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app = RequestBodyLimitMiddleware(app, max_body_size=MAX_BODY_BYTES)
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        explained = False
+        takes_a_file = scope.get("path", "").endswith(UPLOAD_ROUTES)
+        limit, explained = MAX_UPLOAD_BYTES if takes_a_file else MAX_BODY_BYTES, False
 
         async def send_explained(message: Message) -> None:
             nonlocal explained
             if message.get("status") == 413:
                 explained = True
-                text = _too_large(scope[MAX_BODY_SIZE_SCOPE_KEY])
-                await refuse(Request(scope), 413, text)(scope, receive, send)
+                await refuse(Request(scope), 413, _too_large(limit))(scope, receive, send)
             elif not explained:
                 await send(message)
 
-        await self._app(scope, receive, send_explained)
+        await RequestBodyLimitMiddleware(self._app, limit)(scope, receive, send_explained)
 
 
 def _too_large(limit: int) -> str:
@@ -112,7 +117,7 @@ def translate_errors(app: FastAPI) -> None:
 
     @app.exception_handler(OSError)
     def disk(request: Request, error: OSError) -> Response:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in NO_ROOM:
             raise error
         home = request.app.state.store.home.root
         return refuse(request, 507, f"The disk that holds {home} is full. Free some space and try again.")

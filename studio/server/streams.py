@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -12,18 +12,18 @@ from sqlmodel import select
 from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from ..errors import NotFoundError
-from ..jobs import states
+from ..queue import states
 from ..store import history
 from ..store.database import ChangeWatcher, Store
-from ..store.tables import ACTIVE, Job
+from ..store.tables import ACTIVE, AnyJob, Job
 
 POLL_SECONDS = 0.1
+# Or nginx would hold a stream back, and spool a download to its own disk.
+UNBUFFERED = {"X-Accel-Buffering": "no"}
 STREAM: dict[int | str, dict[str, Any]] = {
     200: {"content": {"text/event-stream": {}}},
     204: {"description": "The job has ended, and nothing is left to send."},
 }
-
-AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 @dataclass(frozen=True)

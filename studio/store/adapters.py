@@ -7,10 +7,10 @@ from pathlib import Path
 from filelock import FileLock
 from sqlmodel import Session, col, delete, func, select
 
-from ..disk import files_in
-from ..errors import TuneloftError
+from ..errors import ConflictError, InputError, TuneloftError
+from ..files import files_in
 from .database import Store
-from .tables import AdapterChunk, Run
+from .tables import AdapterChunk, Run, Status
 
 CHUNK_BYTES = 4 * 2**20
 
@@ -56,8 +56,19 @@ def stored_bytes(session: Session) -> dict[str, int]:
     return dict(session.exec(sizes.group_by(AdapterChunk.run_id)).all())
 
 
+def is_sound(session: Session, run_id: str) -> bool:
+    """Whether the run's folder could be rebuilt."""
+    chunks = select(AdapterChunk.sha256, AdapterChunk.content).where(AdapterChunk.run_id == run_id)
+    rows = session.exec(chunks.execution_options(yield_per=1))
+    return {hashlib.sha256(content).hexdigest() == digest for digest, content in rows} == {True}
+
+
+def cache_of_adapters(store: Store) -> Path:
+    return store.home.cache / "adapters"
+
+
 def cache_folder(store: Store, run: Run) -> Path:
-    return store.home.cache / "adapters" / run.id
+    return cache_of_adapters(store) / run.id
 
 
 def result_folder(store: Store, run: Run) -> Path:
@@ -82,6 +93,22 @@ def result_folder(store: Store, run: Run) -> Path:
             if not path.is_file() or path.stat().st_size != size:
                 _rebuild_file(store, run, name, path)
     return folder
+
+
+def weights_folder(store: Store, run: Run, checkpoint: int | None = None) -> Path:
+    """The run's result, or the checkpoint that it kept at that step."""
+    check_has_weights(store, run, checkpoint)
+    return result_folder(store, run) if checkpoint is None else store.folder(run).checkpoint(checkpoint)
+
+
+def check_has_weights(store: Store, run: Run, checkpoint: int | None) -> None:
+    steps = store.folder(run).kept_steps()
+    kept = f"It has checkpoints at these steps: {', '.join(map(str, steps))}." if steps else ""
+    if checkpoint is None and run.status != Status.finished:
+        raise ConflictError(f"{run.name} is {run.status}. Only a finished run has a result. {kept}".strip())
+    if checkpoint is not None and checkpoint not in steps:
+        advice = kept or "Set keep_checkpoints in a recipe to have some kept after the run."
+        raise InputError(f"{run.name} has no checkpoint at step {checkpoint}. {advice}")
 
 
 def _rebuild_file(store: Store, run: Run, name: str, path: Path) -> None:

@@ -7,23 +7,25 @@ from typing import Any
 from sqlalchemy import union
 from sqlmodel import Session, col, delete, func, insert, select
 
+from ..protocol.events import StepMetrics
+from ..tasks import task_named
 from .database import Store
-from .tables import Event, Job, Measurements, Metric, Run
+from .tables import Job, Run, StoredEvent, StoredMetric
 
 # How many of the newest events of a kind are worth replaying. Other kinds are all kept.
 KEPT = {"status": 1, "progress": 1, "checkpoint": 1, "samples": 1, "log": 200}
-MEASURED = list(Measurements.model_fields)
-OF_EVERY_RUN = frozenset(MEASURED[: MEASURED.index("reward_margin")])
-METRICS = Metric.metadata.tables["metric"]
+COMMON = list(StepMetrics.model_fields)
+METRICS = StoredMetric.metadata.tables["metric"]
+_step_of_event = func.json_extract(StoredEvent.data, "$.step")
 
 
 def record(session: Session, job: Job, kind: str, data: dict[str, Any]) -> None:
     job.last_event_id += 1
-    session.add(Event(job_id=job.id, id=job.last_event_id, kind=kind, data=data))
+    session.add(StoredEvent(job_id=job.id, id=job.last_event_id, kind=kind, data=data))
     if kind in KEPT:
-        same = (col(Event.job_id) == job.id, col(Event.kind) == kind)
-        older = select(Event.id).where(*same).order_by(col(Event.id).desc()).offset(KEPT[kind])
-        session.exec(delete(Event).where(*same, col(Event.id).in_(older)))
+        same = (col(StoredEvent.job_id) == job.id, col(StoredEvent.kind) == kind)
+        older = select(StoredEvent.id).where(*same).order_by(col(StoredEvent.id).desc()).offset(KEPT[kind])
+        session.exec(delete(StoredEvent).where(*same, col(StoredEvent.id).in_(older)))
 
 
 def record_status(session: Session, job: Job) -> None:
@@ -36,7 +38,7 @@ def record_metrics(session: Session, run: Run, steps: list[dict[str, Any]]) -> N
     if steps[0]["step"] <= run.step:
         rewind(session, run, steps[0]["step"] - 1)
     rows = [
-        {"run_id": run.id, "event_id": id, **{name: step.get(name) for name in MEASURED}}
+        {"run_id": run.id, "event_id": id, **_as_columns(step)}
         for id, step in enumerate(steps, start=run.last_event_id + 1)
     ]
     session.exec(insert(METRICS), params=rows)
@@ -47,38 +49,40 @@ def record_metrics(session: Session, run: Run, steps: list[dict[str, Any]]) -> N
     run.progress = None
 
 
+def _as_columns(step: dict[str, Any]) -> dict[str, Any]:
+    extras = {name: value for name, value in step.items() if name not in COMMON and value is not None}
+    return {**{name: step.get(name) for name in COMMON}, "extras": extras or None}
+
+
 def record_evaluation(session: Session, run: Run, data: dict[str, Any]) -> None:
     """A resumed run may measure a step again. The later figure stands."""
-    session.exec(delete(Event).where(*_evaluations_of(run), _step_of_event() == data["step"]))
+    earlier = delete(StoredEvent).filter_by(job_id=run.id, kind="evaluation")
+    session.exec(earlier.where(_step_of_event == data["step"]))
     record(session, run, "evaluation", data)
     run.held_out_loss = data["loss"]
 
 
 def rewind(session: Session, run: Run, step: int) -> None:
-    session.exec(delete(Metric).where(col(Metric.run_id) == run.id, col(Metric.step) > step))
-    of_a_step = col(Event.kind).in_(["evaluation", "samples"])
-    session.exec(delete(Event).where(col(Event.job_id) == run.id, of_a_step, _step_of_event() > step))
+    session.exec(
+        delete(StoredMetric).where(col(StoredMetric.run_id) == run.id, col(StoredMetric.step) > step)
+    )
+    of_a_step = col(StoredEvent.kind).in_(["evaluation", "samples"])
+    session.exec(
+        delete(StoredEvent).where(col(StoredEvent.job_id) == run.id, of_a_step, _step_of_event > step)
+    )
     record(session, run, "rewind", {"step": step})
-    newest = select(Metric.loss).where(Metric.run_id == run.id).order_by(col(Metric.event_id).desc())
+    newest = select(StoredMetric.loss).filter_by(run_id=run.id).order_by(col(StoredMetric.event_id).desc())
     measured = events_of(session, run, "evaluation")
     run.step, run.loss = step, session.exec(newest.limit(1)).first()
     run.held_out_loss = measured[-1]["loss"] if measured else None
 
 
 def forget(session: Session, job: Job) -> None:
-    session.exec(delete(Event).where(col(Event.job_id) == job.id))
-
-
-def _evaluations_of(run: Run) -> tuple[Any, Any]:
-    return Event.job_id == run.id, Event.kind == "evaluation"
-
-
-def _step_of_event() -> Any:
-    return func.json_extract(Event.data, "$.step")
+    session.exec(delete(StoredEvent).where(col(StoredEvent.job_id) == job.id))
 
 
 def events_of(session: Session, job: Job, kind: str) -> list[dict[str, Any]]:
-    found = select(Event).where(Event.job_id == job.id, Event.kind == kind).order_by(col(Event.id))
+    found = select(StoredEvent).filter_by(job_id=job.id, kind=kind).order_by(col(StoredEvent.id))
     return [event.data for event in session.exec(found)]
 
 
@@ -103,20 +107,26 @@ def metrics_of(session: Session, run: Run, points: int | None = None) -> list[di
 def _measurements(run_id: str) -> Any:
     """Plain rows: a long run has too many to make objects of."""
     columns = METRICS.c
-    query = METRICS.select().with_only_columns(columns.event_id, *(columns[name] for name in MEASURED))
+    query = METRICS.select().with_only_columns(columns.event_id, columns.extras, *columns[*COMMON])
     return query.where(columns.run_id == run_id).order_by(columns.event_id)
 
 
 def _by_name(row: Sequence[Any]) -> dict[str, Any]:
-    named = zip(MEASURED, row[1:], strict=True)
-    return {name: value for name, value in named if value is not None or name in OF_EVERY_RUN}
+    return dict(zip(COMMON, row[2:], strict=True)) | (row[1] or {})
+
+
+def extra_numbers(session: Session, run: Run) -> list[str]:
+    """The names of the run's metrics that not every run has, and that are plain numbers."""
+    each = func.json_each(METRICS.c.extras).table_valued("key", "type", joins_implicitly=True)
+    names = select(each.c.key).where(METRICS.c.run_id == run.id, each.c.type.in_(["integer", "real"]))
+    return list(session.exec(names.distinct()))
 
 
 def _extremes(run: Run, points: int) -> Any:
     columns = METRICS.c
-    kept = [func.min(columns.loss), func.max(columns.loss), func.max(columns.grad_norm)]
-    if run.prepared and run.prepared.audit.task == "grpo":
-        kept[:2] = [func.min(columns.reward), func.max(columns.reward)]
+    name = task_named(run.prepared.audit.task if run.prepared else None).main_metric
+    main = columns[name] if name in COMMON else func.json_extract(columns.extras, f"$.{name}")
+    kept = [func.min(main), func.max(main), func.max(columns.grad_norm)]
     stretch = columns.step // -(-run.step * len(kept) // points)
     ours = columns.run_id == run.id
     # Beside min() or max(), SQLite gives the other columns of the row that has it.
@@ -133,7 +143,11 @@ class Numbered:
 
 
 def events_after(session: Session, job_id: str, after: int, limit: int = 2000) -> list[Numbered]:
-    others = select(Event).where(Event.job_id == job_id, Event.id > after).order_by(col(Event.id))
+    others = (
+        select(StoredEvent)
+        .where(StoredEvent.job_id == job_id, StoredEvent.id > after)
+        .order_by(col(StoredEvent.id))
+    )
     events = [Numbered(event.id, event.kind, event.data) for event in session.exec(others.limit(limit))]
     metrics = _measurements(job_id).where(METRICS.c.event_id > after).limit(limit)
     events += [

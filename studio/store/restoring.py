@@ -1,156 +1,31 @@
-"""Adds a backup's runs and datasets to a home. All of it is unpacked and checked before anything is added."""
+"""Adds the datasets and runs of an unpacked backup to a home, and what the home's own runs lack."""
 
-import shutil
-import tempfile
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import Table
-from sqlalchemy.exc import SQLAlchemyError
 from sqlmodel import Session, SQLModel, select
 
-from ..disk import files_in
-from ..errors import InputError, TuneloftError
-from ..settings import Home
-from ..units import size
-from .backup import DATABASE, FORMAT, LABEL, Contents, Label
-from .database import Store, known_revisions
-from .tables import JOB_ID, AdapterChunk, Dataset, Job, Run, Scoring, Status, Sweep, now
+from ..errors import ConflictError
+from ..files import files_in, remove
+from ..protocol.job_folder import JobFolder
+from .adapters import cache_folder
+from .database import Store
+from .tables import Dataset, Evaluation, Job, Run, Status, Sweep, now
 
-MAX_LABEL_BYTES = 10_000
 TABLES = SQLModel.metadata.tables
-# What reading a broken zip, database or row raises.
-DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, SQLAlchemyError, ValueError, LookupError)
+Restored = Literal["added", "finished", "weights added", "no weights", "unchanged"]
+NOTES: dict[Restored, str] = {
+    "finished": "{} was unfinished here and is finished in the backup, so it now has the backup's result.",
+    "weights added": "The weights of {} were missing here, and are now back.",
+    "no weights": (
+        "{} is finished in the backup, which lacks its weights, so it stays unfinished here. "
+        "Resume it, or restore a backup that was made with --weights."
+    ),
+}
 
 
-def restore_backup(store: Store, file: Path) -> Contents:
-    """Whatever is here already stays as it is, so restoring twice, or after an interruption, is safe."""
-    with _unpacked(store.home, file.expanduser()) as backup, backup.read() as old:
-        runs = old.exec(select(Run)).all()
-        datasets = [
-            dataset
-            for dataset in old.exec(select(Dataset).where(Dataset.status == Status.finished))
-            if (backup.home.datasets / dataset.id).is_dir()
-        ]
-        new_datasets = [dataset for dataset in datasets if _add_dataset(store, backup, dataset)]
-        new_runs = [run for run in runs if _add_run(store, backup, old, run)]
-    notes = []
-    if here := len(runs) - len(new_runs):
-        notes.append(f"{here} of the backup's {len(runs)} runs were here already, and stay as they are.")
-    if any(run.recipe.trust_remote_code or any(one.code for one in run.recipe.rewards) for run in new_runs):
-        notes.append("Some runs carry or allow Python code. Use them only if you trust whoever made them.")
-    return Contents(runs=len(new_runs), datasets=len(new_datasets), notes=notes)
-
-
-@contextmanager
-def _unpacked(home: Home, file: Path) -> Iterator[Store]:
-    """As a home of its own, on the disks that its files will move to."""
-    with (
-        tempfile.TemporaryDirectory(dir=home.root, prefix="restore-") as root,
-        tempfile.TemporaryDirectory(dir=home.jobs, prefix="restore-") as beside_jobs,
-    ):
-        scratch = Home(Path(root), Path(beside_jobs, "jobs"))
-        try:
-            with _open(file) as archive:
-                label = _read_label(archive, file)
-                _extract(archive, scratch)
-            backup = _checked(scratch, label)
-        except (*DAMAGE, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
-            cause = str(error).partition("\n")[0][:200]
-            raise InputError(
-                f"{file} is damaged ({cause}), so nothing was restored. Copy it again, or make a new backup."
-            ) from None
-        try:
-            yield backup
-        finally:
-            backup.engine.dispose()
-
-
-def _open(file: Path) -> zipfile.ZipFile:
-    try:
-        return zipfile.ZipFile(file)
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
-    except zipfile.BadZipFile:
-        raise _not_a_backup(file) from None
-
-
-def _not_a_backup(file: Path) -> InputError:
-    return InputError(f"{file} is not a backup, or only a part of one. Give a file from `tuneloft backup`.")
-
-
-def _read_label(archive: zipfile.ZipFile, file: Path) -> Label:
-    if not {LABEL, DATABASE} <= set(archive.namelist()):
-        raise _not_a_backup(file)
-    with archive.open(LABEL) as text:
-        label = Label.model_validate_json(text.read(MAX_LABEL_BYTES))
-    if label.format != FORMAT or label.revision not in known_revisions():
-        raise InputError(f"A newer Tuneloft made {file}. Update this one to restore it.")
-    return label
-
-
-def _extract(archive: zipfile.ZipFile, scratch: Home) -> None:
-    members = [member for member in archive.infolist() if member.filename != LABEL and not member.is_dir()]
-    places = {member: _place_of(member.filename, scratch) for member in members}
-    needed: dict[int, int] = {}
-    for member, place in places.items():
-        # The database's rows are copied once more.
-        copies = 2 if member.filename == DATABASE else 1
-        disk = place.stat().st_dev
-        needed[disk] = needed.get(disk, 0) + copies * member.file_size
-    for place in set(places.values()):
-        if (need := needed[place.stat().st_dev]) > (free := shutil.disk_usage(place).free):
-            raise InputError(
-                f"Restoring needs {size(need)} on the disk of {place.parent}, which has {size(free)} free. "
-                "Free some space first."
-            )
-    for member, place in places.items():
-        archive.extract(member, place)
-
-
-def _place_of(name: str, scratch: Home) -> Path:
-    kind, _, rest = name.partition("/")
-    id, _, inner = rest.partition("/")
-    of_a_job = kind in ("datasets", "jobs") and JOB_ID.fullmatch(id) and _stays_inside(inner)
-    if name != DATABASE and not of_a_job:
-        raise ValueError(f"{name!r} does not belong in it")
-    return scratch.jobs.parent if kind == "jobs" else scratch.root
-
-
-def _stays_inside(path: str) -> bool:
-    parts = path.split("/")
-    return path.isprintable() and all(
-        part not in ("", ".", "..") and len(part.encode()) < 256 for part in parts
-    )
-
-
-def _checked(scratch: Home, label: Label) -> Store:
-    """Ids and adapters' file names become paths, so they get the scrutiny of the zip's own names."""
-    try:
-        backup = Store(scratch)
-    except TuneloftError:
-        raise ValueError("its database cannot be opened") from None
-    with backup.read() as session:
-        if session.connection().exec_driver_sql("PRAGMA quick_check").scalar() != "ok":
-            raise ValueError("its database fails its check")
-        runs, scorings = session.exec(select(Run)).all(), session.exec(select(Scoring)).all()
-        jobs: list[Job] = [*runs, *scorings, *session.exec(select(Dataset))]
-        ids = [job.id for job in jobs] + [id for job in (*runs, *scorings) for id in job.dataset_ids]
-        paths = session.exec(select(AdapterChunk.path).distinct()).all()
-    strays = [id for id in ids if not JOB_ID.fullmatch(id)]
-    strays += [path for path in paths if not _stays_inside(path)]
-    if strays:
-        raise ValueError(f"{strays[0]!r} does not belong in it")
-    if len(runs) != label.runs:
-        raise ValueError(f"it has {len(runs)} of its {label.runs} runs")
-    return backup
-
-
-def _add_dataset(store: Store, backup: Store, dataset: Dataset) -> bool:
+def add_dataset(store: Store, backup: Store, dataset: Dataset) -> bool:
     with store.write() as session:
         here = session.get(Dataset, dataset.id)
         if here and (here.active or here.status == Status.finished):
@@ -164,32 +39,89 @@ def _add_dataset(store: Store, backup: Store, dataset: Dataset) -> bool:
     return True
 
 
-def _add_run(store: Store, backup: Store, old: Session, run: Run) -> bool:
+def _has_weights(store: Store, run: Run) -> bool:
+    return run.status == Status.finished and (run.adapter_stored or store.folder(run).result.is_dir())
+
+
+def refuse_if_at_work(store: Store, backup: Store, run: Run) -> None:
+    with store.read() as session:
+        here = session.get(Run, run.id)
+    if here and here.active and _has_weights(backup, run):
+        raise ConflictError(
+            f"{here.name} is {here.status} here and finished in the backup. Stop it, and restore again."
+        )
+
+
+def restore_run(store: Store, backup: Store, old: Session, run: Run) -> Restored:
     """In one transaction, so that a run is here whole or not at all."""
-    source, folder = backup.folder(run), store.folder(run)
     with store.write() as session:
-        if here := session.get(Run, run.id):
-            # An earlier backup may have been made without weights.
-            if here.status == Status.finished and not here.adapter_stored and not folder.result.exists():
-                _move(source.result, folder.result)
-            return False
-        _move(source.path, folder.path)
-        values: dict[str, Any] = {**_at_rest(run), "start_key": None}
-        values["log_offset"] = folder.log.stat().st_size if folder.log.exists() else 0
-        if run.status != Status.finished:
-            # Its tokens and checkpoints are not in the backup.
-            values["stage"] = "import"
-        session.add(Run(**values))
-        if run.sweep_id and not session.get(Sweep, run.sweep_id) and (sweep := old.get(Sweep, run.sweep_id)):
-            session.add(Sweep(**sweep.model_dump(exclude={"start_key"})))
-        session.flush()
-        _copy_rows(old, session, TABLES["metric"], 2000, run_id=run.id)
-        _copy_rows(old, session, TABLES["event"], 2000, job_id=run.id)
-        _copy_rows(old, session, TABLES["adapterchunk"], 1, run_id=run.id)
-        for scoring in old.exec(select(Scoring).filter_by(run_id=run.id, status=Status.finished)):
-            _move(backup.folder(scoring).path, store.folder(scoring).path)
-            session.add(Scoring(**_at_rest(scoring)))
-    return True
+        here = session.get(Run, run.id)
+        outcome: Restored = "unchanged"
+        if here is None:
+            _add_run(store, backup, old, session, run)
+            outcome = "added"
+        elif not _has_weights(backup, run):
+            if run.status == Status.finished and here.status != Status.finished:
+                return "no weights"
+        elif here.status != Status.finished:
+            refuse_if_at_work(store, backup, run)
+            _finish_run(store, backup, old, session, run, here)
+            outcome = "finished"
+        elif not _has_weights(store, here):
+            # An earlier backup may have been made without them.
+            _add_weights(store, backup, old, session, run, here)
+            outcome = "weights added"
+        for evaluation in old.exec(select(Evaluation).filter_by(run_id=run.id, status=Status.finished)):
+            if outcome != "unchanged" and not session.get(Evaluation, evaluation.id):
+                _move(backup.folder(evaluation).path, store.folder(evaluation).path)
+                session.add(Evaluation(**_at_rest(evaluation)))
+    return outcome
+
+
+def _add_run(store: Store, backup: Store, old: Session, session: Session, run: Run) -> None:
+    folder = store.folder(run)
+    _move(backup.folder(run).path, folder.path)
+    values: dict[str, Any] = {**_at_rest(run), **_read_to_the_end(folder), "start_key": None}
+    if run.status != Status.finished:
+        # Its tokens and checkpoints are not in the backup.
+        values["stage"] = "import"
+    session.add(Run(**values))
+    if run.sweep_id and not session.get(Sweep, run.sweep_id) and (sweep := old.get(Sweep, run.sweep_id)):
+        session.add(Sweep(**sweep.model_dump(exclude={"start_key"})))
+    session.flush()
+    _copy_history(old, session, run)
+    _copy_rows(old, session, TABLES["adapterchunk"], 1, run_id=run.id)
+
+
+def _finish_run(store: Store, backup: Store, old: Session, session: Session, run: Run, here: Run) -> None:
+    """Its name, checkpoints and exports stay."""
+    folder = store.folder(run)
+    _add_weights(store, backup, old, session, run, here)
+    _move(backup.folder(run).path, folder.path)
+    values = {**_at_rest(run), **_read_to_the_end(folder), "name": here.name, "start_key": here.start_key}
+    for name, value in values.items():
+        setattr(here, name, value)
+    _copy_history(old, session, run)
+
+
+def _add_weights(store: Store, backup: Store, old: Session, session: Session, run: Run, here: Run) -> None:
+    # Half of a result, from a worker that was stopped while writing it, must not be mixed in.
+    remove(store.folder(run).result)
+    remove(cache_folder(store, run))
+    _move(backup.folder(run).result, store.folder(run).result)
+    _copy_rows(old, session, TABLES["adapterchunk"], 1, run_id=run.id)
+    here.adapter_stored = run.adapter_stored
+
+
+def _copy_history(old: Session, new: Session, run: Run) -> None:
+    _copy_rows(old, new, TABLES["metric"], 2000, run_id=run.id)
+    _copy_rows(old, new, TABLES["event"], 2000, job_id=run.id)
+
+
+def _read_to_the_end(folder: JobFolder) -> dict[str, int]:
+    """So that what an earlier worker left in the folder is not taken for news."""
+    files = {"log_offset": folder.log, "events_offset": folder.events}
+    return {name: file.stat().st_size if file.exists() else 0 for name, file in files.items()}
 
 
 def _at_rest(job: Job) -> dict[str, Any]:
@@ -205,6 +137,8 @@ def _at_rest(job: Job) -> dict[str, Any]:
 
 
 def _copy_rows(old: Session, new: Session, table: Table, at_once: int, **which: str) -> None:
+    """In place of those that are there."""
+    new.connection().execute(table.delete().filter_by(**which))
     rows = old.connection().execute(table.select().filter_by(**which)).mappings()
     for some in rows.partitions(at_once):
         new.connection().execute(table.insert(), [dict(row) for row in some])

@@ -1,25 +1,27 @@
 """The record: datasets, runs, their metrics and adapters, and the other jobs.
 
 A change here needs a migration (see `migrations/__init__.py`). So does a new required field in a model
-that a column holds as JSON.
+that a column holds as JSON. A new kind of job also needs its entry in `queue/kinds.py`.
 """
 
 import re
 import secrets
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
-from sqlalchemy import JSON, Dialect, Enum, Text, TypeDecorator
+from sqlalchemy import JSON, Enum
 from sqlmodel import Field, SQLModel
 
-from ..cluster import ClusterJob
 from ..data.table import Table
-from ..prepared import ExportReport, Prepared
+from ..protocol.events import StepMetrics
+from ..protocol.results import ExportReport, Prepared
+from ..protocol.rewards import TrialReport
+from ..protocol.verdict import Verdict
 from ..recipe import Recipe
-from ..trial import TrialReport
-from ..verdict import Verdict
+from ..recipe.cluster import ClusterJob
+from .json_columns import ModelJson, ReportJson
 
 
 class Status(StrEnum):
@@ -31,23 +33,6 @@ class Status(StrEnum):
 
 
 ACTIVE = (Status.queued, Status.running)
-
-
-class ModelJson(TypeDecorator[BaseModel]):
-    """A column that holds a pydantic model as JSON."""
-
-    impl = Text
-    cache_ok = True
-
-    def __init__(self, model: type[BaseModel]) -> None:
-        super().__init__()
-        self.model = model
-
-    def process_bind_param(self, value: BaseModel | None, dialect: Dialect) -> str | None:
-        return None if value is None else value.model_dump_json()
-
-    def process_result_value(self, value: str | None, dialect: Dialect) -> BaseModel | None:
-        return None if value is None else self.model.model_validate_json(value)
 
 
 def _holding(model: type[BaseModel]) -> Any:
@@ -75,7 +60,7 @@ class JobState(SQLModel):
 
     id: str = Field(default_factory=new_id, primary_key=True)
     status: Status = Field(default=Status.queued, sa_type=_STATUS, index=True)
-    # The kind of worker that is at work or comes next, as `job_folder` names them.
+    # The kind of worker that is at work or comes next, as `protocol.specs.STAGES` names them.
     stage: str
     stopping: bool = False
     pid: int | None = None
@@ -109,12 +94,24 @@ class Job(JobState):
     restarts: int = 0
     events_offset: int = 0
     log_offset: int = 0
-    # Counts rows of `Event` and `Metric` together.
+    # Counts rows of `StoredEvent` and `StoredMetric` together.
     last_event_id: int = 0
+
+    @property
+    def dataset_ids(self) -> list[str]:
+        """Those that it reads."""
+        return []
+
+    @property
+    def waits_for_data(self) -> bool:
+        return self.stage == "import" and bool(self.dataset_ids)
+
+
+AnyJob = TypeVar("AnyJob", bound=Job)
 
 
 class Dataset(Job, table=True):
-    """Its id comes from its content, so that the same file is stored once."""
+    """Its id comes from the bytes that were read, or from a Hub commit, so the same rows are stored once."""
 
     stage: str = "import"
     name: str
@@ -123,6 +120,10 @@ class Dataset(Job, table=True):
     from_hub: bool = False
     hub_config: str | None = None
     hub_split: str | None = None
+    # The commit. None if 0.1.0 read it, or the Hub did not say.
+    hub_revision: str | None = None
+    # Why its rows may not be those of its source.
+    caveat: str | None = None
     table: Table | None = Field(default=None, sa_type=_holding(Table))
 
 
@@ -149,8 +150,10 @@ class Preparation(DataUser):
         return [id for id in (self.dataset_id, self.eval_dataset_id) if id]
 
 
-class Preview(Preparation, table=True):
-    """A look before Start."""
+class PlanJob(Preparation, table=True):
+    """A look before Start: the audit and the plan."""
+
+    __tablename__ = "preview"
 
     card: str | None = None
 
@@ -180,9 +183,9 @@ class Run(RunSummary, Preparation, table=True):
     stage: str = "import"
     # Sent with a request to start, so that the same request twice makes one run.
     start_key: str | None = Field(default=None, unique=True)
-    engine: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    engine: dict[str, Any] | None = Field(default=None, sa_type=ReportJson)
     # What the train job returned.
-    result: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    result: dict[str, Any] | None = Field(default=None, sa_type=ReportJson)
     # Set last: until then the adapter's rows do not count.
     adapter_stored: bool = False
     verdict: Verdict | None = Field(default=None, sa_type=_holding(Verdict))
@@ -199,8 +202,10 @@ class Sweep(SQLModel, table=True):
     created_at: datetime = Field(default_factory=now)
 
 
-class Scoring(DataUser, table=True):
+class Evaluation(DataUser, table=True):
     """A verdict on a run from another dataset than its own."""
+
+    __tablename__ = "scoring"
 
     run_id: str = Field(foreign_key="run.id", ondelete="CASCADE", index=True)
     dataset_name: str
@@ -234,6 +239,10 @@ class Export(Job, table=True):
     def verified(self) -> bool:
         return self.report is not None and self.report.verified
 
+    @property
+    def downloadable(self) -> bool:
+        return self.report is not None and self.report.downloadable
+
 
 class Push(Job, table=True):
     """An upload to the Hub. It stays on record after its export is deleted."""
@@ -260,46 +269,23 @@ class Chat(Job, table=True):
     socket: str | None = None
 
 
-JOB_TABLES: tuple[type[Job], ...] = (Dataset, Preview, Run, Scoring, Trial, Export, Push, Fetch, Chat)
+JOB_TABLES: tuple[type[Job], ...] = (Dataset, PlanJob, Run, Evaluation, Trial, Export, Push, Fetch, Chat)
 
 
-class Measurements(SQLModel):
-    """What is known of one training step."""
-
-    step: int
-    loss: float | None = None
-    learning_rate: float | None = None
-    grad_norm: float | None = None
-    tokens: int | None = None
-    tokens_per_second: float | None = None
-    memory_bytes: int | None = None
-    seconds: float | None = None
-    seconds_left: float | None = None
-    total_steps: int | None = None
-    # DPO: by how much, and how often, the chosen answer has gained on the rejected one.
-    reward_margin: float | None = None
-    reward_accuracy: float | None = None
-    # GRPO: the mean weighted sum, and each function's own mean.
-    reward: float | None = None
-    rewards: dict[str, float | None] | None = Field(default=None, sa_type=_OPTIONAL_JSON)
-    kl: float | None = None
-    completion_length: float | None = None
-    cut_off_share: float | None = None
-    # Of the prompts: all their answers scored the same, so they taught nothing.
-    no_spread_share: float | None = None
-    # With several processes, the tokens, seconds and memory_bytes of each.
-    ranks: list[dict[str, float]] | None = Field(default=None, sa_type=_OPTIONAL_JSON)
-
-
-class Metric(Measurements, table=True):
+class StoredMetric(SQLModel, StepMetrics, table=True):
+    __tablename__ = "metric"
     __table_args__ = ({"sqlite_with_rowid": False},)
 
     run_id: str = Field(foreign_key="run.id", ondelete="CASCADE", primary_key=True)
     event_id: int = Field(primary_key=True)
+    # What only some runs report, by name: a task's own metrics, and `ranks`.
+    extras: dict[str, Any] | None = Field(default=None, sa_type=_OPTIONAL_JSON)
 
 
-class Event(SQLModel, table=True):
+class StoredEvent(SQLModel, table=True):
     """Anything but a metric that happened to a job, as its event stream sends it."""
+
+    __tablename__ = "event"
 
     job_id: str = Field(primary_key=True)
     id: int = Field(primary_key=True)

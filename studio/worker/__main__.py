@@ -1,54 +1,42 @@
 """`python -m tuneloft.worker FOLDER` runs the job in that folder. SIGTERM asks it to stop."""
 
-import errno
 import gc
 import importlib
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from ..errors import InputError, TuneloftError
-from ..job_folder import EventKind, JobFolder
+from ..files import NO_ROOM, flush_to_disk
+from ..home import Home
 from ..planning.plan import Plan
-from ..prepared import Prepared
-from ..settings import Home
+from ..protocol.events import FailedEvent, FinishedEvent, JobEvent, StoppedEvent
+from ..protocol.job_folder import TIED, JobFolder
+from ..protocol.results import Prepared
+from ..protocol.specs import STAGES
 from .reporting import STOP_SIGNALS, Stopped
-
-# Each has `run(spec, folder)`, which returns a pydantic model. Imported late: torch takes seconds.
-MODULES = {
-    "import": ".importing",
-    "prepare": ".preparing",
-    "train": ".training",
-    "evaluate": ".evaluating",
-    "export": ".exporting",
-    "push": ".pushing",
-    "try": ".trying",
-    "sample": ".trying",
-    "fetch": ".fetching",
-    "chat": ".chatting",
-}
-WITHOUT_TORCH = ("import", "prepare", "push", "try", "fetch")
-
 
 LOST_RANK_SIGNS = ("closed by peer", "reset by peer", "Broken pipe", "ncclRemoteError")
 # How long the other ranks leave to the first, for a failure that they all meet.
 FIRST_RANK_SECONDS = 5
+SECONDS_TO_LEAVE = 10
 
 
 class QuietFolder(JobFolder):
     """For every rank but the first."""
 
-    def emit(self, kind: EventKind, **data: Any) -> None:
-        if kind == "failed":
+    def append(self, event: JobEvent) -> None:
+        if isinstance(event, FailedEvent):
             seen = self.events.stat().st_size
             time.sleep(FIRST_RANK_SECONDS)
-            if not any(event.kind == "failed" for event in self.read_events(max(0, seen - 4096))):
-                super().emit(kind, **{**data, "message": f"On rank {os.environ['RANK']}: {data['message']}"})
+            if not any(isinstance(other, FailedEvent) for other, _ in self.read(max(0, seen - 4096))):
+                message = f"On rank {os.environ['RANK']}: {event.message}"
+                super().append(FailedEvent(message=message, bad_input=event.bad_input))
 
 
 def main(folder: JobFolder) -> int:
@@ -58,24 +46,32 @@ def main(folder: JobFolder) -> int:
         signal.signal(request, _stop)
     configure_libraries()
     try:
+        if os.environ.pop(TIED, None):
+            threading.Thread(target=_leave_with_the_studio, daemon=True).start()
         spec = folder.read_spec()
         if spec.kind == "train":
             os.environ |= unsloth_settings(Prepared.model_validate_json(folder.prepared.read_bytes()).plan)
-        if spec.kind in WITHOUT_TORCH:
+        stage = STAGES[spec.kind]
+        if not stage.needs_torch:
             # Libraries that would import torch if they could now take it for missing.
-            sys.modules["torch"] = None  # type: ignore[assignment]
-        result = _import_for_good(MODULES[spec.kind]).run(spec, folder)
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        # Imported late: torch takes seconds.
+        result = _import_for_good(f".jobs.{stage.module}").run(spec, folder)
+        # Or a power cut could leave a job on record as finished, with zeros for its tokens or its export.
+        for made in filter(Path.exists, (folder.prepared, folder.data, folder.result)):
+            flush_to_disk(made)
     except Stopped:
-        folder.emit("stopped")
+        folder.append(StoppedEvent())
         return 0
     except Exception as error:
         if not isinstance(error, InputError):
             traceback.print_exc()
         # The rank that failed says why. If it could not, the run is resumed as after any sudden death.
         if not _lost_a_rank(error):
-            folder.emit("failed", message=_describe(error, folder), bad_input=isinstance(error, InputError))
+            bad_input = isinstance(error, InputError)
+            folder.append(FailedEvent(message=_describe(error, folder), bad_input=bad_input))
         return 1
-    folder.emit("finished", result=result.model_dump(mode="json"))
+    folder.append(FinishedEvent(result=result.model_dump(mode="json")))
     return 0
 
 
@@ -86,6 +82,8 @@ def unsloth_settings(plan: Plan) -> dict[str, str]:
         settings["UNSLOTH_FSDP2"] = "1"
     if plan.device.kind != "cpu" and execution.engine == "stock" and not execution.compile:
         settings["UNSLOTH_COMPILE_DISABLE"] = "1"
+    if execution.engine == "stock":
+        settings["UNSLOTH_DISABLE_VENDORED_FLA"] = "0"
     return settings
 
 
@@ -103,14 +101,26 @@ def _stop(*_: object) -> None:
     raise Stopped
 
 
+def _leave_with_the_studio() -> None:
+    os.read(0, 1)
+    # To the main thread, whose wait for a question only a signal of its own ends.
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    # No dispatcher is left to kill a worker that does not listen.
+    time.sleep(SECONDS_TO_LEAVE)
+    os._exit(1)
+
+
 def _lost_a_rank(error: Exception) -> bool:
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in LOST_RANK_SIGNS)
+    """A process that is alone has lost some other connection, such as a tracker's or the Hub's."""
+    has_others = "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    signs = any(sign in str(error) for sign in LOST_RANK_SIGNS)
+    return has_others and isinstance(error, RuntimeError) and signs
 
 
 def _describe(error: Exception, folder: JobFolder) -> str:
     if isinstance(error, TuneloftError):
         return str(error)
-    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
         return f"The disk that holds {folder.path} is full. Free some space and try again."
     return f"{type(error).__name__}: {error}\nThe log has the details."
 
@@ -119,13 +129,15 @@ def configure_libraries() -> None:
     kernels = Home.from_environment().cache / "kernels"
     defaults = {
         "UNSLOTH_DISABLE_STATISTICS": "1",
+        # Its kernels for the delta rule take minutes to tune, which only training on the stock path repays.
+        "UNSLOTH_DISABLE_VENDORED_FLA": "1",
         "UNSLOTH_COMPILE_LOCATION": str(kernels / "unsloth"),
         "TORCHINDUCTOR_CACHE_DIR": str(kernels / "inductor"),
         "TRITON_CACHE_DIR": str(kernels / "triton"),
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
-        # The order in which the planner sees the cards.
+        # The order in which the planner sees the GPUs.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }
     for name, value in defaults.items():
@@ -136,5 +148,5 @@ if __name__ == "__main__":
     status = main(JobFolder(Path(sys.argv[1]).resolve()))
     sys.stdout.flush()
     sys.stderr.flush()
-    # Tearing down torch takes seconds, during which the card would stay taken.
+    # Tearing down torch takes seconds, during which the device would stay taken.
     os._exit(status)

@@ -3,8 +3,10 @@
 import signal
 import time
 
-from ..job_folder import JobFolder, Progress
 from ..planning.plan import Note
+from ..protocol.events import NoteEvent, ProgressEvent
+from ..protocol.job_folder import JobFolder
+from ..protocol.specs import Progress
 
 PROGRESS_SECONDS = 0.25
 # Slurm warns with the second.
@@ -16,15 +18,15 @@ class Stopped(BaseException):
 
 
 def progress_reporter(folder: JobFolder) -> Progress:
-    """A callback that is cheap to call for every row."""
-    last_stage, last_time = "", 0.0
+    """A callback that is cheap to call for every row. Standing still is not reported as progress."""
+    last, last_time = ("", 0, 0), 0.0
 
     def report(stage: str, done: int, total: int) -> None:
-        nonlocal last_stage, last_time
+        nonlocal last, last_time
         now = time.monotonic()
-        if stage != last_stage or now - last_time > PROGRESS_SECONDS:
-            last_stage, last_time = stage, now
-            folder.emit("progress", stage=stage, done=done, total=total)
+        if stage != last[0] or (now - last_time > PROGRESS_SECONDS and (stage, done, total) != last):
+            last, last_time = (stage, done, total), now
+            folder.append(ProgressEvent(stage=stage, done=done, total=total))
 
     return report
 
@@ -32,9 +34,9 @@ def progress_reporter(folder: JobFolder) -> Progress:
 def announce(folder: JobFolder, stage: str) -> None:
     """A stage whose length is unknown."""
     print(stage, flush=True)
-    folder.emit("progress", stage=stage, done=0, total=0)
+    folder.append(ProgressEvent(stage=stage, done=0, total=0))
 
 
 def tell(folder: JobFolder, note: Note) -> None:
     print(note.text, flush=True)
-    folder.emit("note", **note.model_dump())
+    folder.append(NoteEvent(**note.model_dump()))

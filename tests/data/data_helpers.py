@@ -2,20 +2,23 @@
 
 import io
 import json
+import re
 import tempfile
 from functools import cached_property
+from importlib.metadata import distribution
 from pathlib import Path
 
-from tuneloft.data.audit import finding_rows, load_audit
-from tuneloft.data.examples import write_document
+from tuneloft.data.audit.report import finding_rows, load_audit
+from tuneloft.data.examples.mapper import write_document
+from tuneloft.data.examples.mapping import Mapping
 from tuneloft.data.importing import import_file
-from tuneloft.data.mapping import Mapping
 from tuneloft.data.prepare import prepare_data
 from tuneloft.data.table import TableFolder
-from tuneloft.data.token_file import TokenFile
+from tuneloft.data.tokens.token_file import TokenFile
 from tuneloft.recipe import Recipe
 
 CASES = Path(__file__).with_name("cases")
+TRL_TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
 
 
 def user(content):
@@ -62,11 +65,16 @@ def table_of(folder, content, name="rows.jsonl"):
 class Prepared:
     """Rows prepared for a tokenizer, with nothing held out unless a test asks."""
 
-    def __init__(self, scratch, model, rows, evaluation=None, context_length=None, **settings):
+    def __init__(
+        self, scratch, model, rows, evaluation=None, context_length=None, may_be_empty=False, **settings
+    ):
         recipe = Recipe(model="the-model", dataset="rows", **{"holdout": 0, **settings})
         table = table_of(scratch, rows).path
         eval_table = table_of(scratch, evaluation).path if evaluation else None
-        self.folder = prepare_data(recipe, table, eval_table, model, context_length, scratch / "cache")
+        cache = scratch / "cache"
+        self.folder = prepare_data(
+            recipe, table, eval_table, model, context_length, cache, may_be_empty=may_be_empty
+        )
         self.audit = load_audit(self.folder)
         self.train = TokenFile(self.folder / "train")
         self.held_out = TokenFile(self.folder / "held_out")
@@ -114,3 +122,21 @@ def save_tokenizer(folder, source, template, tokens=(), stops=None, bos=None, ad
         ids = tokenizer.convert_tokens_to_ids(stops)
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
     return folder
+
+
+def trl_template(name):
+    return (TRL_TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def byte_model(folder, template):
+    """A token for each byte and for each of the template's markers. It loads in a moment."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({letter: id for id, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    folder.mkdir()
+    backend.save(str(folder / "tokenizer.json"))
+    markers = re.findall(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>", template)
+    return save_tokenizer(folder, folder, template, markers, markers, "<bos>", adds_bos=True)

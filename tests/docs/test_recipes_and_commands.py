@@ -9,11 +9,12 @@ import yaml
 from export_tools import llama_cpp_folder
 from manual import PAGES, ROOT, blocks
 from studio_process import end_workers
+from typer.core import TyperCommand
 
-from tuneloft import cli
-from tuneloft.jobs import launcher
+from tuneloft.cli import program
+from tuneloft.queue import launcher
 from tuneloft.recipe import parse_recipe
-from tuneloft.recipe_file import read_yaml
+from tuneloft.recipe.yaml_files import read_yaml
 
 ROWS = "question,answer,text,category\n" + "".join(f"Twice {n}?,{2 * n},Row {n},even\n" for n in range(40))
 # What a fragment of a recipe is added to.
@@ -21,7 +22,7 @@ BASE = {"model": "some/model", "dataset": "support.csv"}
 # The manual's names for runs that the reader has made.
 RUNS = {"RUN", "banking", "first-try", "second-try"}
 # These never end, or need a real worker, and have tests of their own. Only their arguments are checked.
-NOT_RUN = ("server.serving.serve", "terminal.diagnosis.doctor", "terminal.rewarding.try_rewards")
+NOT_RUN = ("serve", "doctor", "try")
 
 
 def commands(page):
@@ -40,15 +41,16 @@ def tuneloft(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TUNELOFT_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("TUNELOFT_JOBS", raising=False)
     monkeypatch.setattr(launcher, "WORKER", stand_ins.WORKER)
-    for target in NOT_RUN:
-        monkeypatch.setattr(f"tuneloft.{target}", lambda *_: None)
+    monkeypatch.setattr("tuneloft.server.app.serve", lambda *_: None)
+    invoke = TyperCommand.invoke
+    monkeypatch.setattr(TyperCommand, "invoke", lambda self, ctx: self.name in NOT_RUN or invoke(self, ctx))
     for name in ("support.csv", "test.csv"):
         Path(name).write_text(ROWS)
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["tuneloft", *arguments])
         with pytest.raises(SystemExit) as ending:
-            cli.main()
+            program.main()
         out, err = capsys.readouterr()
         assert ending.value.code == 0, f"tuneloft {shlex.join(arguments)}\n{err}"
         return out
@@ -67,6 +69,7 @@ def write_recipe(file, text="{}", **changes):
     return file
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_trains(name, tuneloft):
     settings = BASE | read_yaml(RECIPES[name])

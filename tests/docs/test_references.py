@@ -9,7 +9,7 @@ import typer
 from manual import PAGES, ROOT, inline, tokens
 from packaging.requirements import Requirement
 
-from tuneloft.cli import app
+from tuneloft.cli.program import app
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -34,7 +34,10 @@ for argument; do
 done
 exec "$REAL_UV" "$@"
 """
-CONSTRAINTS = "torch==2.11.0\ntorchvision==0.26.0\nunsloth==1.0\nsympy==1.14"
+CONSTRAINTS = (
+    "torch==2.11.0\ntorchvision==0.26.0\nunsloth==1.0\nsympy==1.14\n# vllm: vllm==0.26.0\n# vllm: sympy==1.12"
+)
+EXTRAS = ("tensorboard", "vllm", "wandb")
 # The program prints how it was started.
 PROGRAM = """
 import os, sys
@@ -127,7 +130,12 @@ class Sandbox:
             ("unsloth", "1.0", ["torch", "torchvision", "triton", "xformers"]),
             ("unsloth", "2.0", []),
             ("nvidia_cublas", "13.0", []),
+            ("sympy", "1.12", []),
             ("sympy", "1.14", []),
+            ("tensorboard", "2.0", []),
+            ("vllm", "0.26.0", ["sympy<1.13", "torch==2.11.0"]),
+            ("vllm", "0.31.0", []),
+            ("wandb", "1.0", []),
             ("triton", "3.6.0", []),
             ("xformers", "0.0.36", ["torch"]),
         ]:
@@ -146,11 +154,12 @@ class Sandbox:
     def tuneloft_wheel(self, folder="downloads", build_name="first"):
         files = {
             "tuneloft/__init__.py": f"VERSION = {build_name!r}{PROGRAM}",
-            "tuneloft/server/serving.py": "",
+            "tuneloft/server/app.py": "",
             "tuneloft-1.0.dist-info/entry_points.txt": "[console_scripts]\ntuneloft = tuneloft:main",
             "tuneloft-1.0.data/data/share/tuneloft/constraints.txt": CONSTRAINTS,
         }
-        return make_wheel(self.folder / folder, "tuneloft", "1.0", ["torch==2.11.*", "unsloth"], files)
+        requires = ["torch==2.11.*", "unsloth", *(f"{name}; extra == '{name}'" for name in EXTRAS)]
+        return make_wheel(self.folder / folder, "tuneloft", "1.0", requires, files)
 
     def clone(self, build_name="first"):
         """A git repository with the installer, which builds into that wheel. Each call adds a commit."""
@@ -170,6 +179,7 @@ class Sandbox:
 def make_wheel(folder, name, version, requires=(), files=None):
     info = f"{name}-{version}.dist-info"
     metadata = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}"]
+    metadata += [f"Provides-Extra: {extra}" for extra in EXTRAS if name == "tuneloft"]
     files = (files or {}) | {
         f"{info}/METADATA": "\n".join(metadata + [f"Requires-Dist: {required}" for required in requires]),
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any",

@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import shutil
+import subprocess
 
 import pytest
 from install_sandbox import AMD, INSTALLER, PYTORCH, UV, Sandbox, make_wheel
@@ -50,10 +52,57 @@ def test_running_it_again_updates(laptop, kind):
         assert f"tuneloft {build} []" not in output
 
 
+@pytest.mark.parametrize("kind", ["git URL", "wheel"])
+def test_extras_are_added_and_outlast_an_update_and_a_new_torch(laptop, kind):
+    source = laptop.clone().as_uri() if kind == "git URL" else laptop.tuneloft_wheel()
+    laptop.install(source, "--with", "wandb")
+    assert "tensorboard" not in laptop.installed()
+    laptop.install(source, "--with", "tensorboard")
+    laptop.add_torch_index("https://mirror.example", "mirror")
+
+    assert "Extras:    wandb,tensorboard" in laptop.install(source, "--torch-index", "https://mirror.example")
+    assert laptop.installed()["torch"] == "2.11.0+mirror"
+    assert {"wandb", "tensorboard"} <= laptop.installed().keys()
+
+
+def test_vllm_brings_the_versions_that_it_needs_and_goes_with_the_card(machine):
+    sandbox = machine("RTX 4090")
+    wheel = sandbox.tuneloft_wheel()
+    sandbox.add_torch_index(f"{PYTORCH}/cu130", "cu130")
+    sandbox.add_torch_index(f"{PYTORCH}/cpu", "cpu")
+    sandbox.install(wheel)
+    sandbox.install(wheel, "--with", "vllm,wandb")
+    assert sandbox.installed().items() >= {"vllm": "0.26.0", "sympy": "1.12", "torch": "2.11.0+cu130"}.items()
+
+    assert "vLLM is no longer kept" in sandbox.install(wheel, "--device", "cpu")
+    assert sandbox.installed()["sympy"] == "1.14"
+    assert {"vllm", "wandb"} & sandbox.installed().keys() == {"wandb"}
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"), [("wandb,mlflow", "no extra mlflow"), ("vllm", "an NVIDIA card")]
+)
+def test_an_extra_that_cannot_be_had_is_refused_before_any_change(laptop, names, cause):
+    result = laptop.pipe(laptop.tuneloft_wheel(), "--with", names)
+    assert result.returncode == 2 and cause in result.stdout
+    assert not laptop.installed()
+
+
+def test_nothing_changes_under_a_running_job(laptop):
+    laptop.install(laptop.tuneloft_wheel())
+    update = laptop.tuneloft_wheel(build_name="second")
+    command = [laptop.program / "environment/bin/python", "-c", "import sys; sys.stdin.read()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as job:
+        for result in (laptop.pipe(update), laptop.pipe("--uninstall")):
+            assert result.returncode == 1 and f"is running (process {job.pid})" in result.stdout
+    assert "tuneloft first" in laptop.run(laptop.launcher).stdout
+    assert "tuneloft second" in laptop.install(update)
+
+
 def test_bytecode_is_kept_even_where_the_shell_forbids_it(laptop):
     laptop.install(laptop.tuneloft_wheel(), PYTHONDONTWRITEBYTECODE="1")
     compiled = list(laptop.program.glob("environment/lib/*/site-packages/tuneloft/**/*.pyc"))
-    assert {file.name.split(".")[0] for file in compiled} == {"__init__", "serving"}
+    assert {file.name.split(".")[0] for file in compiled} == {"__init__", "app"}
     for file in compiled:
         file.unlink()
     laptop.run(laptop.launcher, PYTHONDONTWRITEBYTECODE="1")
@@ -209,15 +258,21 @@ def test_a_failed_check_is_not_called_a_success(laptop):
     assert "tuneloft first []" not in result.stdout
 
 
-@pytest.mark.parametrize(("image", "build"), [("cuda", "cu130"), ("rocm", "rocm7.2")])
-def test_an_images_install_command_needs_no_card(machine, image, build):
+@pytest.mark.parametrize(
+    ("image", "build", "host"),
+    [("cuda", "cu130", "no GPU"), ("cuda", "cu130", "RTX 4090"), ("rocm", "rocm7.2", "RX 7900 XTX")],
+)
+def test_an_images_install_command_needs_no_card(machine, image, build, host):
     dockerfile = (INSTALLER.parent / "docker" / f"{image}.Dockerfile").read_text()
     index = re.search(r"ARG TORCH_INDEX=(\S+)", dockerfile)[1]
     options = re.search(r"install\.sh (.*) \\", dockerfile)[1].replace('"$TORCH_INDEX"', index).split()
-    builder = machine("no GPU")
+    builder = machine(host)
+    # A build sees its host's /sys and /proc, and none of its devices.
+    shutil.rmtree(builder.root / "dev", ignore_errors=True)
     builder.add_torch_index(index, build, ("triton_rocm", "3.6.0") if image == "rocm" else None)
 
-    builder.install(*options, builder.tuneloft_wheel())
+    output = builder.install(*options, builder.tuneloft_wheel())
 
+    assert "['doctor'] {'UNSLOTH_FORCE_CPU': '1'}" in output
     assert builder.installed()["torch"] == f"2.11.0+{build}"
     assert "FORCE_CPU" not in (builder.program / "environment" / "settings.sh").read_text()

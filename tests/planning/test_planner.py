@@ -5,10 +5,10 @@ import pytest
 
 from tuneloft.errors import InputError
 from tuneloft.hardware.device import Device
+from tuneloft.models.shape import ModelShape
 from tuneloft.planning.cards import CARDS
 from tuneloft.planning.planner import make_plan
 from tuneloft.planning.search import Work
-from tuneloft.planning.shape import ModelShape
 from tuneloft.recipe import Recipe
 from tuneloft.units import GIB
 from tuneloft.worker.__main__ import unsloth_settings
@@ -51,6 +51,10 @@ def work(card="h100", shape=LLAMA_8B, rows=15_000, longest=2048, **settings):
     return Work(Recipe(model="m", dataset="d", **settings), shape, device, lengths, 0.4, lengths[1:20])
 
 
+def unsloth_compiles(plan):
+    return "UNSLOTH_COMPILE_DISABLE" not in unsloth_settings(plan)
+
+
 def reason_for(setting, plan):
     return next(choice.reason for choice in plan.choices if choice.setting == setting)
 
@@ -86,6 +90,16 @@ def test_each_card_gets_a_plan_that_fits_it(card, method, precision, recomputes)
     assert [each.method for each in plan.methods] == ["full", "lora", "qlora"]
 
 
+@pytest.mark.parametrize(
+    ("chip", "precision"), [("gfx1030", "fp16"), ("gfx1035", "fp16"), ("gfx1100", "bf16")]
+)
+def test_a_radeon_without_bf16_is_planned_in_fp16(chip, precision):
+    radeon = work("rx-7900-xtx")
+    radeon = replace(radeon, device=radeon.device.model_copy(update={"architecture": chip}))
+
+    assert make_plan(radeon).execution.precision == precision
+
+
 def test_the_card_never_changes_what_is_learnt():
     assert len({make_plan(work(card, method="qlora")).learning.model_dump_json() for card in CARDS}) == 1
 
@@ -105,8 +119,10 @@ def test_predicted_memory_is_close_to_what_an_h200_measured(settings, measured_g
 
 
 @pytest.mark.parametrize(("budget", "measured_gib"), [(5120, 11.89), (13312, 23.6)])
-def test_four_bit_experts_get_what_an_h200_measured_and_little_more(budget, measured_gib):
-    memory = make_plan(work(shape=EXPERTS, method="qlora", token_budget=budget)).execution.memory
+def test_four_bit_experts_on_the_stock_path_get_what_an_h200_measured_and_little_more(budget, measured_gib):
+    memory = make_plan(
+        work(shape=EXPERTS, method="qlora", token_budget=budget, engine="stock")
+    ).execution.memory
 
     assert measured_gib <= (sum(memory.values()) - memory["Runtime"]) / GIB <= 1.15 * measured_gib
 
@@ -139,27 +155,32 @@ def test_compiling_is_chosen_only_when_it_repays_itself():
 def test_the_stock_path_too_compiles_only_for_a_long_run():
     short, long = (make_plan(work(engine="stock", max_steps=steps)) for steps in (50, 5000))
 
-    assert unsloth_settings(short) == {"UNSLOTH_COMPILE_DISABLE": "1"}
-    assert unsloth_settings(long) == {}
+    assert not unsloth_compiles(short)
+    assert unsloth_compiles(long)
 
 
-def test_experts_are_compiled_only_on_request_however_long_the_run():
-    usual, asked = (make_plan(work(shape=EXPERTS, max_steps=50_000, compile=wish)) for wish in (None, True))
+def test_the_stock_path_compiles_experts_only_on_request_however_long_the_run():
+    usual, asked = (
+        make_plan(work(shape=EXPERTS, max_steps=50_000, compile=wish, engine="stock"))
+        for wish in (None, True)
+    )
 
-    assert unsloth_settings(usual) == {"UNSLOTH_COMPILE_DISABLE": "1"}
+    assert not unsloth_compiles(usual)
     assert "mixture of experts" in reason_for("compile", usual)
-    assert unsloth_settings(asked) == {}
+    assert unsloth_compiles(asked)
 
 
 @pytest.mark.parametrize(("family", "head_width"), [("gpt_oss", 64), ("qwen3_5_text", 256)])
 def test_flex_attention_is_compiled_even_for_a_short_run_unless_the_user_says_no(family, head_width):
     sizes = {"hidden_size": 1024, "num_hidden_layers": 4, "vocab_size": 1000, "head_dim": head_width}
     shape = ModelShape.from_config({"model_type": family, **sizes})
-    usual, eager = (make_plan(work(shape=shape, max_steps=5, compile=wish)) for wish in (None, False))
+    usual, eager = (
+        make_plan(work(shape=shape, max_steps=5, compile=wish, engine="stock")) for wish in (None, False)
+    )
 
-    assert unsloth_settings(usual) == {}
+    assert unsloth_compiles(usual)
     assert "attention" in reason_for("compile", usual)
-    assert unsloth_settings(eager) == {"UNSLOTH_COMPILE_DISABLE": "1"}
+    assert not unsloth_compiles(eager)
     assert eager.execution.seconds < usual.execution.seconds - 30
 
 

@@ -47,10 +47,22 @@ def open_text(stream: BinaryIO, notes: list[str]) -> TextIO | None:
 
 def _evidence(stream: BinaryIO) -> bytes:
     """ASCII says nothing of the encoding, and a large file may begin with megabytes of it."""
-    while block := stream.read(_BLOCK):
+    end = _end_of_content(stream)
+    stream.seek(0)
+    while block := stream.read(min(_BLOCK, end - stream.tell())):
         if not block.isascii() or b"\0" in block:
-            return block + stream.read(_BLOCK)
+            return block + stream.read(min(_BLOCK, end - stream.tell()))
     return b""
+
+
+def _end_of_content(stream: BinaryIO) -> int:
+    """Nor do the zero bytes that a crash leaves at the end. A wide character has up to three of its own."""
+    size = stream.seek(0, 2)
+    for start in reversed(range(0, size, _BLOCK)):
+        stream.seek(start)
+        if content := stream.read(_BLOCK).rstrip(b"\0"):
+            return start + len(content) if size - start - len(content) > 3 else size
+    return size
 
 
 def lines(text: TextIO) -> Iterator[str]:

@@ -5,17 +5,18 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Literal, TextIO
 
 from .. import limits
-from ..layouts import recognise
+from ..examples.layouts import recognise
 from ..table import Row, Skip
 from . import grid
 from .decoding import lines
 
 _SEPARATORS = ",\t;|"
 _SAMPLE_CHARACTERS = 2**18
+_ROWS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,37 @@ def read(text: TextIO, usual_separator: str, notes: list[str]) -> Iterator[Row |
     dialects = [_dialect(text, separator) for separator in dict.fromkeys(usual_separator + _SEPARATORS)]
     dialect = max(dialects, key=lambda dialect: _fit(_sample(text, dialect)))
     if sample := _sample(text, dialect):
-        yield from grid.name_rows(sample[grid.find_header(sample)], _records(text, dialect), notes)
+        records = _noting_joined_rows(_records(text, dialect), dialect, notes)
+        yield from grid.name_rows(grid.choose_header(sample, notes), records, notes)
+
+
+def _noting_joined_rows(
+    records: Iterator[grid.Line | Skip], dialect: _Dialect, notes: list[str]
+) -> Iterator[grid.Line | Skip]:
+    """Two stray quotation marks make one valid cell of the rows between them. Only the user can tell."""
+    joined = []
+    for record in records:
+        if not isinstance(record, Skip) and _looks_like_several(record[1], dialect):
+            joined.append(record[0])
+        yield record
+    if joined:
+        rows = ", ".join(map(str, joined[:_ROWS_NAMED]))
+        more = f" and {len(joined) - _ROWS_NAMED:,} more" * (len(joined) > _ROWS_NAMED)
+        notes.append(
+            f"A quoted cell holds lines that look like rows, in row{'s' * (len(joined) > 1)} {rows}{more}. "
+            'If they are rows, a stray quotation mark has joined them: quote its cell, and write it as "".'
+        )
+
+
+def _looks_like_several(cells: list[str], dialect: _Dialect) -> bool:
+    separator = dialect.separator
+    if len(cells) < 2 or "\n" not in (text := separator.join(cells)):
+        return False
+    later = [line for line in text.split("\n")[1:] if line.strip()]
+    # In prose, a space follows a comma.
+    mark = re.compile(re.escape(separator) + ("" if dialect.spaced else "(?! )"))
+    alike = sum(len(mark.findall(line)) == len(cells) - 1 for line in later)
+    return len(mark.findall(text.partition("\n")[0])) == len(cells) - 1 and alike > len(later) / 2
 
 
 def _sample(text: TextIO, dialect: _Dialect) -> list[grid.Line]:
@@ -49,7 +80,8 @@ def _sample(text: TextIO, dialect: _Dialect) -> list[grid.Line]:
     size = 0
     for record in islice(_records(text, dialect), 50 * grid.SAMPLE_ROWS):
         if not isinstance(record, Skip) and grid.filled(record[1]):
-            sample.append(record)
+            # One cell past the limit is enough to refuse a header.
+            sample.append((record[0], record[1][: limits.MAX_COLUMNS + 1]))
             size += sum(map(len, record[1]))
             if len(sample) == grid.SAMPLE_ROWS or size > _SAMPLE_CHARACTERS:
                 break
@@ -133,7 +165,9 @@ def _records(text: TextIO, dialect: _Dialect) -> Iterator[grid.Line | Skip]:
             yield number, next(reader)
         except StopIteration:
             return
-        except csv.Error:
+        except csv.Error as error:
+            if "field limit" in str(error) and _is_closed([*taken[-1:], *again], text, dialect):
+                raise limits.row_too_large(number) from None
             # A stray quotation mark costs its own line, not the rows that it swallowed. They are read
             # again, but only once: a file full of such marks must not take quadratic time.
             spoilt = max(len(taken) - 1, 1) if is_second_try else 1
@@ -141,6 +175,19 @@ def _records(text: TextIO, dialect: _Dialect) -> Iterator[grid.Line | Skip]:
             yield from (_read_loosely(number + i, line, dialect) for i, line in enumerate(taken[:spoilt]))
             number += spoilt - 1
             reader = start_reader()
+
+
+def _is_closed(read_ahead: list[str], text: TextIO, dialect: _Dialect) -> bool:
+    """Whether the next quotation mark ends a cell. If not, the one that opened it was a stray."""
+    position = text.tell()
+    try:
+        for line in chain(read_ahead, lines(text)):
+            _, mark, after = line.replace('""', "").partition('"')
+            if mark:
+                return after[:1] in ("", "\n", dialect.separator)
+        return False
+    finally:
+        text.seek(position)
 
 
 def _read_loosely(number: int, line: str, dialect: _Dialect) -> grid.Line | Skip:

@@ -3,9 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
 
-from ..layouts import recognise
-from ..table import Row, Skip
+from .. import limits
+from ..examples.layouts import recognise
+from ..examples.mapping import list_columns
+from ..examples.proposals import USUAL_NAMES
+from ..table import Row, Skip, fold
 
 # A row's number and its cells.
 Line = tuple[int, list[str]]
@@ -42,6 +46,29 @@ def find_header(sample: Sequence[Line]) -> int:
     usual = max(widths, key=lambda width: (widths[width], width))
     candidates = range(min(len(sample) - 1, _MAX_TITLE_ROWS))
     return next((position for position in candidates if not _is_title(sample[position:], usual)), 0)
+
+
+def choose_header(sample: Sequence[Line], notes: list[str]) -> Line:
+    """Every table is taken to have one. The user is told unless it plainly is one."""
+    position = find_header(sample)
+    number, cells = sample[position]
+    columns = zip(cells, *(below + [""] * len(cells) for _, below in sample[position + 1 :]), strict=False)
+    if not (recognise(cells) or any(_is_heading(top, rest) for top, *rest in columns)):
+        notes.append(
+            f"Row {number} was taken for the header, and is not trained: {list_columns(cells, most=3)}. "
+            "If it is an example, add a header row above it."
+        )
+    return number, cells
+
+
+def _is_heading(top: str, column: list[str]) -> bool:
+    """A usual name, a word above numbers, or much shorter than all that stands under it."""
+    cells = [cell for cell in column if cell.strip()]
+    if top in cells or not cells or not re.search(r"[^\W\d]", top):
+        return False
+    if fold(top) in USUAL_NAMES or all(re.fullmatch(r"[-\d.,% ]+", cell) for cell in cells):
+        return True
+    return len(top) < min(*map(len, cells), median(map(len, cells)) / 2)
 
 
 def _is_title(rows: Sequence[Line], usual: int) -> bool:
@@ -97,6 +124,7 @@ def name_rows(header: Line, body: Iterable[Line | Skip], notes: list[str]) -> It
 
 def _column_names(header: Sequence[str], notes: list[str]) -> list[str]:
     last = max(position for position, cell in enumerate(header) if cell.strip())
+    limits.check_columns(last + 1)
     names: dict[str, None] = {}
     for position, cell in enumerate(header[: last + 1], 1):
         name = typed = " ".join(cell.split()) or f"column_{position}"

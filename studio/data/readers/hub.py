@@ -3,47 +3,87 @@
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from types import ModuleType
+from typing import cast
+
+import httpx
+from huggingface_hub.errors import HfHubHTTPError
 
 from ...errors import InputError, TuneloftError
-from ...job_folder import Progress
+from ...models.hub_refusals import hub_answer, hub_refusal, hub_trouble
+from ...protocol.specs import Progress
 from .. import limits
 from ..table import Row
-from .arrow_values import cells_of
+from .parquet import cells_of
 
 _TEXT_FILE = re.compile(r"hf://(?!.*::).*\.(jsonl?|ndjson|csv|tsv)(\.gz)?")
 
 
-class HubSplit:
-    def __init__(self, hub_id: str, config: str | None, split: str | None) -> None:
-        import datasets
+def datasets_library() -> ModuleType:
+    import datasets
 
-        # It has found torch blocked, if it is, but would later take the blocking entry for the module.
-        if sys.modules.get("torch", True) is None:
-            del sys.modules["torch"]
-        # Neither is needed to read rows, and each would tell another host which dataset is in use.
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-        datasets.config.USE_PARQUET_EXPORT = False
-        self._hub_id = hub_id
+    # It has found torch blocked, if it is, but would later take the blocking entry for the module.
+    if sys.modules.get("torch", True) is None:
+        del sys.modules["torch"]
+    # Neither is needed to read rows, and each would tell another host which dataset is in use.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    datasets.config.USE_PARQUET_EXPORT = False
+    return cast(ModuleType, datasets)
+
+
+class HubSplit:
+    """With `in_part`, reading will stop early, so the whole may be larger than the limit."""
+
+    def __init__(
+        self,
+        hub_id: str,
+        config: str | None,
+        split: str | None,
+        revision: str | None = None,
+        in_part: bool = False,
+    ) -> None:
+        self._hub_id, self._in_part = hub_id, in_part
         with _explained(hub_id):
             # Without the prefix, "json" or "text" would name one of the library's own readers.
-            self._builder = datasets.load_dataset_builder(f"hf://datasets/{hub_id}", config)
+            self._builder = datasets_library().load_dataset_builder(
+                f"hf://datasets/{hub_id}", config, revision=revision
+            )
         splits = {str(name): files for name, files in self._builder.config.data_files.items()}
         self._split = split or (next(iter(splits)) if len(splits) == 1 else "train")
         if self._split not in splits:
-            choices = ", ".join(splits)
             raise InputError(
-                f'{hub_id} has no split "{self._split}". Set `dataset_split` to one of: {choices}.'
+                f'{hub_id} has no split "{self._split}". Set `dataset_split` to one of: {", ".join(splits)}. '
+                "For an evaluation dataset, set `eval_dataset_split`."
             )
         self._files: list[str] = list(splits[self._split])
-        self.description = f'Read from {hub_id}, config "{self._builder.config.name}", split "{self._split}".'
+        self._origin = f"{hub_id} at commit {revision[:7]}" if revision else hub_id
+
+    @property
+    def description(self) -> str:
+        text = f'Read from {self._origin}, config "{self._builder.config.name}", split "{self._split}".'
+        if self._has_text_files and not self.is_text:
+            text += " Its files are too large to download, so they were streamed, and 007 may have become 7."
+        return text
 
     @property
     def is_text(self) -> bool:
         """CSV and JSON are read as uploads are: `datasets` turns 007 into 7 and "None" into nothing."""
+        return self._has_text_files and not (self._in_part and max(self._sizes) > limits.MAX_UPLOAD_BYTES)
+
+    @property
+    def _has_text_files(self) -> bool:
         settings = (getattr(self._builder.config, name, None) for name in ("field", "names", "column_names"))
         return not any(settings) and all(map(_TEXT_FILE.fullmatch, self._files))
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        from huggingface_hub import HfFileSystem
+
+        with _explained(self._hub_id):
+            return [HfFileSystem().size(address) or 0 for address in self._files]
 
     @property
     def row_count(self) -> int:
@@ -55,11 +95,12 @@ class HubSplit:
         """Each file in turn, deleted when the next is asked for."""
         from huggingface_hub import HfFileSystem
 
-        hub = HfFileSystem()
-        with _explained(self._hub_id):
-            total = sum(hub.size(address) or 0 for address in self._files)
-        limits.check_file_size(total)
-        done = 0
+        hub, done, total = HfFileSystem(), 0, sum(self._sizes)
+        if total > limits.MAX_UPLOAD_BYTES and not self._in_part:
+            raise InputError(
+                f"{self._hub_id} is over the limit of {limits.MAX_UPLOAD_BYTES >> 30} GB. "
+                f"Use its first rows, with a split such as {self._split}[:100000]."
+            )
         for address in self._files:
             path = scratch / Path(address).name
             with _explained(self._hub_id), hub.open(address, block_size=0) as source, path.open("wb") as copy:
@@ -79,29 +120,38 @@ class HubSplit:
                 yield Row(number, cells)
 
 
+def _ask_for_a_file(hub_id: str) -> HfHubHTTPError | None:
+    """The Hub's own refusal, which `datasets` does not pass on."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with suppress(httpx.TransportError):
+        try:
+            get_hf_file_metadata(hf_hub_url(hub_id, ".gitattributes", repo_type="dataset"))
+        except HfHubHTTPError as answer:
+            return answer
+    return None
+
+
 @contextmanager
 def _explained(hub_id: str) -> Iterator[None]:
-    import httpx
     from datasets.exceptions import DataFilesNotFoundError, DatasetNotFoundError
 
     try:
         yield
     except DataFilesNotFoundError:
         raise InputError(f"{hub_id} has no data files that can be read. Choose another dataset.") from None
-    except DatasetNotFoundError as error:
-        if "is a gated" in str(error):
-            raise InputError(
-                f"{hub_id} is gated. Accept its terms on its Hub page, then give a Hub token (HF_TOKEN)."
+    except (ConnectionError, FileNotFoundError, httpx.HTTPError, ValueError, RuntimeError) as error:
+        answer = _ask_for_a_file(hub_id) if isinstance(error, DatasetNotFoundError) else hub_answer(error)
+        if answer and (refusal := hub_refusal(hub_id, "dataset", answer)):
+            raise refusal from None
+        if isinstance(error, ConnectionError | httpx.HTTPError) or (
+            answer and answer.response.status_code != 404
+        ):
+            raise TuneloftError(
+                f"Cannot reach the Hub for {hub_id} ({hub_trouble(error)}). Check the connection, or give a "
+                "file instead."
             ) from None
-        raise InputError(
-            f"{hub_id} is neither a file here nor a dataset on the Hub. Check the spelling; "
-            "a private dataset needs a Hub token (HF_TOKEN)."
-        ) from None
-    except (ConnectionError, httpx.HTTPError) as error:
-        raise TuneloftError(
-            f"Cannot reach the Hub for {hub_id}. Check the connection, or give a file instead. ({error})"
-        ) from None
-    except (ValueError, RuntimeError, FileNotFoundError) as error:
-        fix = "Set `dataset_config`." if "Config" in str(error) else "Download it and give the file."
+        choose = "Set `dataset_config`, or `eval_dataset_config` for an evaluation dataset."
+        fix = choose if "Config" in str(error) else "Download it and give the file."
         cause = str(error).partition("Example of usage")[0].strip()
         raise InputError(f"Cannot read {hub_id}: {cause}\n{fix}") from None

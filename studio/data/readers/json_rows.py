@@ -5,13 +5,14 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, count
 from typing import Any, TextIO
 
 from ...errors import InputError
 from .. import limits
-from ..messages import CONTENT_KEYS, is_conversation
-from ..table import Row, Skip, cell_text
+from ..examples.layouts import recognise
+from ..examples.messages import CONTENT_KEYS, is_conversation
+from ..table import ZERO_BYTES, Row, Skip, cell_text
 
 _BLOCK = 2**16
 # Commas between rows are forgiven wherever they stand, as is the byte order mark of a joined file.
@@ -34,6 +35,14 @@ class _Decimal(float):
 
 class _TooLarge(Exception):
     pass
+
+
+class _ZeroBytes(ValueError):
+    pass
+
+
+class _NotWrapped(Exception):
+    """The object holds no list of rows that could be streamed."""
 
 
 class _Scanner:
@@ -67,8 +76,10 @@ class _Scanner:
         self._advance(self._position + 1)
         self.indent = None
 
-    def value(self) -> Any:
-        """The next value. On an error the scanner stays where it was."""
+    def value(self, most: int | None = None) -> Any:
+        """The next value, no longer than a row by default. On an error the scanner stays where it was."""
+        if self._window.startswith("\0", self._position):
+            raise _ZeroBytes
         patience = _PATIENCE
         while True:
             try:
@@ -77,7 +88,7 @@ class _Scanner:
                 if (patience := patience - len(self._window)) > 0 and self._blank_last_comma(error.pos):
                     continue
                 may_be_cut = error.pos > len(self._window) - 16 or error.msg.startswith("Unterminated")
-                if may_be_cut and len(self._window) - self._position > limits.MAX_ROW_CHARACTERS:
+                if may_be_cut and len(self._window) - self._position > (most or limits.MAX_ROW_CHARACTERS):
                     raise _TooLarge from None
                 line = self.line + self._window.count("\n", self._position, error.pos)
                 if not (may_be_cut and self._widen()):
@@ -142,7 +153,7 @@ def read(text: TextIO, notes: list[str]) -> Iterator[Row | Skip]:
     elif opening == "{" and is_alone and is_whole:
         values = enumerate(_unwrap(first, notes), 1)
     elif opening == "{" and is_alone:
-        values = _stream_wrapped(scanner, notes)
+        values = _large_object(scanner, text, notes)
     else:
         values = _sequence(scanner)
     for number, value in values:
@@ -158,7 +169,7 @@ def _sequence(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
         try:
             value = scanner.value()
             line = scanner.line
-            if scanner.peek() not in ("", "{", "[") and scanner.line == line:
+            if scanner.peek() not in ("", "{", "[", "\0") and scanner.line == line:
                 raise ValueError(f"Extra text follows the row, on line {line}")
             yield number, value
         except _TooLarge:
@@ -173,6 +184,9 @@ def _lists(scanner: _Scanner) -> Iterator[tuple[int, Any]]:
     """The items of a list, or of several joined into one file, numbered by their place."""
     number = 0
     while scanner.peek():
+        if scanner.peek() == "\0" and not scanner.skip_to(r"\S"):
+            yield number + 1, _ZeroBytes()
+            return
         if scanner.peek() != "[":
             raise _broken(f"Extra text follows the list of rows, on line {scanner.line}")
         for value in _items(scanner):
@@ -201,7 +215,7 @@ def _items(scanner: _Scanner) -> Iterator[Any]:
 def _unwrap(document: dict[str, Any], notes: list[str]) -> list[Any]:
     """The rows in a file that is one object: under a key, by column, by id, or the object itself."""
     values = list(document.values())
-    if not values or any(map(is_conversation, values)):
+    if not values or any(map(is_conversation, values)) or _is_example(document):
         return [document]
     lists = [key for key, value in document.items() if _is_rows(value)]
     if len(lists) > 1:
@@ -226,8 +240,36 @@ def _unwrap(document: dict[str, Any], notes: list[str]) -> list[Any]:
     return [document]
 
 
+def _is_example(document: dict[str, Any]) -> bool:
+    """One row may hold a list of objects too, such as its tools."""
+    layout = recognise(document) if len(document) <= limits.MAX_COLUMNS else None
+    return layout is not None and any(isinstance(document[name], str) for name in layout.parts.values())
+
+
 def _is_rows(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _large_object(scanner: _Scanner, text: TextIO, notes: list[str]) -> Iterator[tuple[int, Any]]:
+    """A table by column or by id has to be decoded whole."""
+    with suppress(_NotWrapped):
+        yield from _stream_wrapped(scanner, notes)
+        return
+    text.seek(0)
+    scanner = _Scanner(text)
+    scanner.peek()
+    try:
+        document = scanner.value(limits.MAX_DOCUMENT_CHARACTERS)
+    except _TooLarge:
+        raise InputError(
+            f"The file is one JSON object of over {limits.MAX_DOCUMENT_CHARACTERS:,} characters, which is "
+            'the limit. Save it as JSONL, as with `to_json(orient="records", lines=True)`.'
+        ) from None
+    except ValueError as error:
+        raise _broken(str(error)) from None
+    if scanner.peek():
+        raise limits.row_too_large(1)
+    yield from enumerate(_unwrap(document, notes), 1)
 
 
 def _stream_wrapped(scanner: _Scanner, notes: list[str]) -> Iterator[tuple[int, Any]]:
@@ -235,13 +277,20 @@ def _stream_wrapped(scanner: _Scanner, notes: list[str]) -> Iterator[tuple[int, 
     lists: list[str] = []
     scanner.step()
     try:
-        while scanner.peek() != "}":
+        for position in count():
+            if scanner.peek() == "}":
+                break
+            if position > limits.MAX_COLUMNS and not lists:
+                raise _NotWrapped
             key = cell_text(scanner.value())
             if scanner.peek() != ":":
                 raise ValueError(f"Expecting ':', on line {scanner.line}")
             scanner.step()
-            if scanner.peek() != "[":
-                scanner.value()
+            if (opening := scanner.peek()) != "[":
+                try:
+                    scanner.value()
+                except _TooLarge:
+                    raise (_NotWrapped if opening == "{" and not lists else _TooLarge) from None
                 continue
             items = _items(scanner)
             first = next(items, None)
@@ -256,8 +305,10 @@ def _stream_wrapped(scanner: _Scanner, notes: list[str]) -> Iterator[tuple[int, 
             notes.append(f"The rows were taken from {json.dumps(key)}.")
             yield from enumerate(chain([first], items), 1)
         scanner.step()
-        if not lists or scanner.peek():
+        if scanner.peek():
             raise _TooLarge
+        if not lists:
+            raise _NotWrapped
     except _TooLarge:
         raise limits.row_too_large(1) from None
     except ValueError as error:
@@ -274,12 +325,15 @@ def _broken(cause: str) -> InputError:
 
 
 def _as_row(number: int, value: Any) -> Row | Skip:
+    if isinstance(value, _ZeroBytes):
+        return Skip(number, ZERO_BYTES)
     if isinstance(value, ValueError):
         return Skip(number, f"It is not valid JSON: {value}.")
     if is_conversation(value):
         return Row(number, {"messages": _as_typed(value)})
     if not isinstance(value, dict):
         return Skip(number, 'It is not a JSON object with named columns, such as {"text": "..."}.')
+    limits.check_columns(len(value))
     return Row(number, {name: _as_typed(cell) for name, cell in value.items()})
 
 

@@ -5,13 +5,44 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, BinaryIO
+from xml.parsers import expat
+
+from xlfmt import format_value
 
 from ...errors import InputError
 from .. import limits
 from ..table import Row, Skip
 from . import grid
+
+# How a date of three numbers shows depends on the reader's country, so it is always written the ISO way.
+_NUMERIC_DATE = re.compile(
+    r"(?<![dmy])(?:(?:d{1,2}|m{1,2}|y{2,4})\\?[-/.]){2}(?:d{1,2}|m{1,2}|y{2,4})(?![dmy])", re.I
+)
+
+
+@dataclass
+class _Arrangement:
+    """What openpyxl does not tell of a sheet that it streams."""
+
+    # By the row where they start: the column and the last row of cells that are merged downwards.
+    merged: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    hidden_rows: int = 0
+    # Cells whose formula has no stored result, as when a script wrote the workbook.
+    uncalculated: int = 0
+
+    def notes(self) -> list[str]:
+        hidden = (
+            f"Hidden or filtered rows are read too, and the sheet has {self.hidden_rows:,}. "
+            "Delete them to leave them out."
+        )
+        uncalculated = (
+            f"Formulas never calculated are read as blank, and the sheet has {self.uncalculated:,}. "
+            "Open it in a spreadsheet program, and save it again."
+        )
+        return [hidden] * bool(self.hidden_rows) + [uncalculated] * bool(self.uncalculated)
 
 
 def read(stream: BinaryIO, notes: list[str]) -> Iterator[Row | Skip]:
@@ -24,7 +55,9 @@ def read(stream: BinaryIO, notes: list[str]) -> Iterator[Row | Skip]:
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         samples = {
-            sheet: rows for sheet in visible if (rows := list(islice(_lines(sheet), grid.SAMPLE_ROWS)))
+            sheet: rows
+            for sheet in visible
+            if (rows := list(islice(_lines(sheet, _Arrangement()), grid.SAMPLE_ROWS)))
         }
         if not samples:
             return
@@ -32,8 +65,10 @@ def read(stream: BinaryIO, notes: list[str]) -> Iterator[Row | Skip]:
         sheet = max(samples, key=lambda sheet: _promise(samples[sheet]))
         if len(samples) > 1:
             notes.append(f'Of {len(samples)} sheets, "{sheet.title}" was read. Save another alone to use it.')
-        header = samples[sheet][grid.find_header(samples[sheet])]
-        yield from grid.name_rows(header, _lines(sheet), notes)
+        arrangement = _arrangement(sheet)
+        notes += arrangement.notes()
+        header = grid.choose_header(list(islice(_lines(sheet, arrangement), grid.SAMPLE_ROWS)), notes)
+        yield from grid.name_rows(header, _lines(sheet, arrangement), notes)
     except InputError:
         raise
     except Exception as error:
@@ -61,12 +96,57 @@ def _promise(sample: list[grid.Line]) -> tuple[bool, bool]:
     ) > 1
 
 
-def _lines(sheet: Any) -> Iterator[grid.Line]:
+def _arrangement(sheet: Any) -> _Arrangement:
+    from openpyxl.worksheet.cell_range import CellRange
+
+    found = _Arrangement()
+    # The tags opened in the current cell. A formula's result may be empty only if it is text.
+    opened: list[str] = []
+    is_text = False
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        nonlocal is_text
+        name = tag.rpartition(" ")[2]
+        opened.append(name)
+        if name == "c":
+            opened.clear()
+            is_text = attributes.get("t") == "str"
+        elif opened == ["f"] and not is_text:
+            found.uncalculated += 1
+        elif name == "mergeCell":
+            span: Any = CellRange(attributes["ref"])
+            found.merged.setdefault(span.min_row, []).append((span.min_col - 1, span.max_row))
+        elif name == "row" and attributes.get("hidden") in ("1", "true"):
+            found.hidden_rows += 1
+
+    def text(content: str) -> None:
+        if opened == ["f", "v"] and not is_text:
+            found.uncalculated -= 1
+            opened.clear()
+
+    parser = expat.ParserCreate(namespace_separator=" ")
+    parser.StartElementHandler = start
+    parser.CharacterDataHandler = text
+    with sheet._get_source() as source:
+        parser.ParseFile(source)
+    return found
+
+
+def _lines(sheet: Any, arrangement: _Arrangement) -> Iterator[grid.Line]:
     # Some writers record a wrong size, which would hide rows.
     sheet.reset_dimensions()
+    # By column: the text of a merged cell above, and the last row that it covers.
+    covering: dict[int, tuple[str, int]] = {}
     for number, row in enumerate(sheet.iter_rows(), 1):
-        if grid.filled(cells := [_shown(cell) for cell in row]):
+        cells = [_shown(cell) for cell in row]
+        covering = {column: cover for column, cover in covering.items() if cover[1] >= number}
+        if grid.filled(cells):
+            for column, (text, _) in covering.items():
+                cells += [""] * (column + 1 - len(cells))
+                cells[column] = text
             yield number, cells
+        starting = arrangement.merged.get(number, ())
+        covering |= {column: (cells[column], last) for column, last in starting if column < len(cells)}
 
 
 def _shown(cell: Any) -> str:
@@ -77,17 +157,19 @@ def _shown(cell: Any) -> str:
         return value.replace("_x000D_\n", "\n").replace("_x000D_", "\n")
     if isinstance(value, bool):
         return str(value).upper()
-    if isinstance(value, int | float):
-        return _number(value, cell.number_format or "")
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    return str(value)
-
-
-def _number(value: float, format: str) -> str:
-    """Typing 007, 0.50 or 15% into a sheet stores a number and a format, which together give it back."""
-    if shape := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", format):
-        digits, decimals, percent = shape.groups("")
-        width = len(digits) + len(decimals) + bool(decimals)
-        return f"{value * (100 if percent else 1):0{width}.{len(decimals)}f}{percent}"
-    return str(value) if isinstance(value, int) else f"{value:.15g}"
+    format = cell.number_format or "General"
+    if isinstance(value, int | float) and format.lower() in ("general", "@"):
+        # How many digits show depends on the column's width, so all are kept.
+        return str(value) if isinstance(value, int) else f"{value:.15g}"
+    if isinstance(value, datetime.timedelta):
+        value = value / datetime.timedelta(days=1)
+    elif isinstance(value, datetime.datetime) and _NUMERIC_DATE.search(format):
+        if value.time() == datetime.time():
+            return value.date().isoformat()
+        format = _NUMERIC_DATE.sub("yyyy-mm-dd", format)
+    try:
+        # Formats pad with spaces, to line figures up.
+        return str(format_value(value, format)).strip()
+    except ArithmeticError:
+        # Too large for its format, where the sheet shows only "###".
+        return str(value)

@@ -1,38 +1,11 @@
-"""The pages. Each module's routes render the templates in the folder of the same name in web/templates."""
+"""The pages. A module's routes render the templates in web/templates, and are served if it has a `router`."""
+
+from importlib import import_module
+from pkgutil import iter_modules
 
 from fastapi import APIRouter
 
-from . import (
-    comparing,
-    data_step,
-    datasets,
-    exports,
-    machine,
-    playground,
-    review_step,
-    rewards_step,
-    runs,
-    sweep_step,
-    verdicts,
-    wizard,
-)
-from .rendering import error_page
-
-__all__ = ["error_page", "router"]
-
 router = APIRouter()
-for module in (
-    datasets,
-    wizard,
-    data_step,
-    rewards_step,
-    review_step,
-    sweep_step,
-    runs,
-    verdicts,
-    exports,
-    comparing,
-    playground,
-    machine,
-):
-    router.include_router(module.router)
+for found in iter_modules(__path__):
+    if routes := getattr(import_module(f".{found.name}", __name__), "router", None):
+        router.include_router(routes)

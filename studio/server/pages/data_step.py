@@ -1,41 +1,35 @@
-"""The wizard's Data step: choosing a dataset, and mapping its columns with a live preview."""
+"""The wizard's Data step: choosing a dataset, and saying which of its columns go where."""
 
 from fastapi import APIRouter, Request, UploadFile
 from fastapi.responses import Response
 
-from ...data import examples
-from ...data.mapping import Mapping
 from ...data.samples import SAMPLES, find_sample
-from ...data.table import TableFolder
-from ...errors import ConflictError, InputError
-from ...jobs import datasets
-from ...presets import PRESETS
+from ...errors import InputError
+from ...models.hub_address import hub_address
+from ...recipe.presets import PRESETS
+from ...service import datasets
 from ...store.database import Store
 from ...store.tables import Dataset
-from ..dependencies import MAX_UPLOAD_BYTES, TheStore
+from ..dependencies import TheStore
+from . import proposals
 from .datasets import open_table
-from .drafts import Draft, TheDraft, create_draft, editing, save_values
-from .recipe_form import MAPPING, as_text, form_fields, to_form
+from .drafts import Draft, TheDraft, create_draft, editing, refuse, save_values
+from .proposals import EXAMPLES_SHOWN, preview_of
+from .recipe_form import MAPPING, to_form
 from .rendering import Posted, from_htmx, redirect, render
 
-router = APIRouter(prefix="/new/{draft_id}")
-
+router = APIRouter(prefix="/new")
 HUB_FIELDS = ("source", "dataset_config", "dataset_split")
 ROWS_SHOWN = 5
-EXAMPLES_SHOWN = 3
 
 
-@router.get("/source")
+@router.get("/{draft_id}/source")
 def source_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
-    return _show_sources(request, store, draft, {})
-
-
-def _show_sources(request: Request, store: Store, draft: Draft, problems: dict[str, str]) -> Response:
     return render(
         request,
         "wizard/source.html",
         draft=draft,
-        problems=problems,
+        problems=draft.refused,
         chosen=draft.dataset(store),
         samples=SAMPLES,
         presets=PRESETS.values(),
@@ -43,68 +37,75 @@ def _show_sources(request: Request, store: Store, draft: Draft, problems: dict[s
     )
 
 
-@router.post("/upload", max_body_size=MAX_UPLOAD_BYTES)
+@router.post("/{draft_id}/upload")
 def upload(request: Request, store: TheStore, draft: TheDraft, file: UploadFile) -> Response:
     return _use(request, store, draft, datasets.upload_dataset(store, file.filename or "", file.file))
 
 
-@router.post("/source")
+@router.post("/{draft_id}/source")
 def choose_known(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
     source = posted.get("source", "")
-    dataset, sample = datasets.add_dataset(store, source), find_sample(source)
-    if sample:
-        task = "grpo" if sample.rewards else None
-        with editing(store, draft) as draft:
-            draft.values |= to_form({**dict.fromkeys(MAPPING), "task": task, "rewards": sample.rewards})
-            draft.mapped = dataset.id
-    return _use(request, store, draft, dataset)
+    return _use(request, store, draft, datasets.add_dataset(store, source), source)
 
 
-@router.post("/preset")
+@router.post("/{draft_id}/preset")
 def choose_preset(request: Request, store: TheStore, posted: Posted) -> Response:
     """In a draft of its own, so that Back finds what was entered before."""
     if (preset := PRESETS.get(posted.get("preset", ""))) is None:
         raise InputError("There is no such example. Choose one from the list.")
     recipe = preset.recipe
     dataset = datasets.add_dataset(store, recipe.dataset, recipe.dataset_config, recipe.dataset_split)
-    draft = create_draft(store, to_form(recipe.model_dump() | {"dataset": dataset.id}))
+    with editing(store, create_draft(store, to_form(recipe.model_dump() | {"dataset": dataset.id}))) as draft:
+        proposals.adopt_example(draft)
     return _use(request, store, draft, dataset)
 
 
-@router.post("/hub")
+@router.post("/{draft_id}/hub")
 def choose_from_hub(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
     with editing(store, draft) as draft:
-        draft.hub = {name: posted.get(name, "").strip() for name in HUB_FIELDS}
+        draft.hub, draft.refused = {name: posted.get(name, "").strip() for name in HUB_FIELDS}, {}
     if from_htmx(request):
         return Response(status_code=204)
     source, config, split = draft.hub.values()
     try:
         if not source:
             raise InputError("Give a Hub id such as owner/name, or the path of a file.")
+        if address := hub_address(source, of_dataset=True):
+            source, config, split = address.id, config or address.config or "", split or address.split or ""
         dataset = datasets.add_dataset(store, source, config or None, split or None)
     except InputError as error:
-        return _show_sources(request, store, draft, {"source": str(error)})
-    return _use(request, store, draft, dataset)
+        refuse(store, draft, {"source": str(error)})
+        return redirect(request, draft.address("source"))
+    return _use(request, store, draft, dataset, source)
 
 
-def _use(request: Request, store: Store, draft: Draft, dataset: Dataset) -> Response:
+def _use(request: Request, store: Store, draft: Draft, dataset: Dataset, source: str = "") -> Response:
+    sample = find_sample(source)
     with editing(store, draft) as draft:
-        draft.values |= {"dataset": dataset.id, "dataset_config": "", "dataset_split": ""}
+        draft.enter({"dataset": dataset.id, "dataset_config": "", "dataset_split": ""})
+        draft.sample = sample.address if sample else None
     return redirect(request, draft.address("data"))
 
 
-@router.get("/data")
+def fitted(store: Store, draft: Draft) -> Draft:
+    """With the proposals for its dataset. They wait until that is read, so a refused file changes nothing."""
+    dataset = draft.dataset(store)
+    if dataset is None or dataset.table is None or draft.mapped == dataset.id:
+        return draft
+    with editing(store, draft) as draft:
+        if draft.values["dataset"] == dataset.id != draft.mapped:
+            proposals.fit_to(draft, dataset.id, open_table(store, dataset), find_sample(draft.sample or ""))
+    return draft
+
+
+@router.get("/{draft_id}/data")
 def data_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
     dataset = draft.dataset(store)
     if dataset and dataset.active:
-        return render(request, "wizard/reading.html", draft=draft, dataset=dataset)
+        return render(request, "wizard/reading.html", draft=draft, dataset=dataset, step="data")
     if dataset is None or dataset.table is None:
         return redirect(request, draft.address("source"))
-    table = open_table(store, dataset)
-    if draft.mapped != dataset.id:
-        with editing(store, draft) as draft:
-            draft.values |= _first_mapping(table, draft)
-            draft.mapped = dataset.id
+    table, draft = open_table(store, dataset), fitted(store, draft)
     return render(
         request,
         "wizard/data.html",
@@ -112,34 +113,41 @@ def data_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
         dataset=dataset,
         rows=table.page(0, ROWS_SHOWN),
         unreadable=table.unreadable(0, ROWS_SHOWN),
-        preview=preview_of(table, draft.values),
+        preview=preview_of(table, draft.values, EXAMPLES_SHOWN),
     )
 
 
-@router.post("/data")
+@router.post("/{draft_id}/data")
 def change_mapping(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
-    draft = save_values(store, draft, posted, MAPPING)
+    draft = save_values(store, fitted(store, draft), posted, MAPPING)
     dataset = draft.dataset(store)
     if dataset is None or dataset.table is None:
-        raise ConflictError("This dataset is no longer in the studio. Choose the data again.")
+        return redirect(request, draft.address("data"))
     preview = preview_of(open_table(store, dataset), draft.values)
     if from_htmx(request):
         return render(request, "wizard/_mapping_feedback.html", draft=draft, preview=preview)
-    return redirect(request, draft.address("data" if preview.error else "model"))
+    if preview.error:
+        return redirect(request, draft.address("data"))
+    with editing(store, draft) as draft:
+        draft.dropped = {}
+    return redirect(request, draft.address("model"))
 
 
-def _first_mapping(table: TableFolder, draft: Draft) -> dict[str, str]:
-    """Templates written for an earlier file are kept if they fit this one, such as a corrected copy."""
-    chosen = draft.values.get("prompt") or draft.values.get("task") == "grpo"
-    if chosen and not preview_of(table, draft.values).error:
-        return {}
-    unaided = preview_of(table, {})
-    proposal = unaided.proposal or Mapping(task="dpo" if unaided.task == "dpo" else None)
-    return {name: as_text(getattr(proposal, name)) for name in MAPPING}
+@router.post("/{draft_id}/data/guess")
+def use_the_guess(request: Request, store: TheStore, draft: TheDraft) -> Response:
+    """In place of a task and templates that do not fit this dataset."""
+    if (dataset := draft.dataset(store)) and dataset.table:
+        guess = proposals.guess(open_table(store, dataset))
+        with editing(store, draft) as draft:
+            draft.enter(guess)
+            draft.proposed |= guess
+    return redirect(request, draft.address("data"))
 
 
-def preview_of(table: TableFolder, values: dict[str, str], shown: int = EXAMPLES_SHOWN) -> examples.Preview:
-    if values.get("task") and values["task"] not in form_fields()["task"].options:
-        raise InputError("There is no such task. Choose one from the list.")
-    mapping = Mapping.model_validate({name: values.get(name) for name in MAPPING})
-    return examples.preview(table, mapping, shown)
+@router.post("/{draft_id}/data/restore")
+def restore_dropped(request: Request, store: TheStore, draft: TheDraft) -> Response:
+    """Once asked for, they count as typed."""
+    with editing(store, draft) as draft:
+        draft.enter(draft.dropped)
+        draft.dropped = {}
+    return redirect(request, draft.address("data"))

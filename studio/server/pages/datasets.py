@@ -4,18 +4,17 @@ from fastapi import APIRouter, Request, UploadFile
 from fastapi.responses import Response
 
 from ...data.table import TableFolder
-from ...jobs import datasets
-from ...store.database import Store
+from ...service import datasets, records
+from ...store.database import Store, table_folder
 from ...store.tables import Dataset
-from ..dependencies import MAX_UPLOAD_BYTES, TheStore
-from ..parameters import Count
+from ..dependencies import Count, TheStore
 from .rendering import PAGE_SIZE, redirect, render
 
 router = APIRouter(prefix="/datasets")
 
 
 def open_table(store: Store, dataset: Dataset) -> TableFolder:
-    return TableFolder(datasets.table_folder(store, dataset.id))
+    return TableFolder(table_folder(store, dataset.id))
 
 
 @router.get("")
@@ -23,7 +22,7 @@ def list_datasets(request: Request, store: TheStore) -> Response:
     return render(request, "datasets/list.html", datasets=datasets.list_datasets(store))
 
 
-@router.post("", max_body_size=MAX_UPLOAD_BYTES)
+@router.post("")
 def upload(request: Request, store: TheStore, file: UploadFile) -> Response:
     dataset = datasets.upload_dataset(store, file.filename or "", file.file)
     return redirect(request, f"/datasets/{dataset.id}")
@@ -33,7 +32,7 @@ def upload(request: Request, store: TheStore, file: UploadFile) -> Response:
 def browse(
     request: Request, store: TheStore, id: str, q: str = "", offset: Count = 0, unreadable: bool = False
 ) -> Response:
-    dataset = datasets.get_dataset(store, id)
+    dataset = records.get(store, Dataset, id)
     if dataset.table is None:
         return render(request, "datasets/unread.html", dataset=dataset)
     table = open_table(store, dataset)
@@ -45,10 +44,9 @@ def browse(
     )
 
 
-@router.post("/{id}/stop")
-def stop(store: TheStore, id: str) -> Response:
-    datasets.stop_import(store, id)
-    return Response(status_code=204)
+@router.post("/{id}/stop", status_code=204)
+def stop(store: TheStore, id: str) -> None:
+    records.stop(store, Dataset, id)
 
 
 @router.post("/{id}/delete")

@@ -12,12 +12,14 @@ from fastapi import Depends
 from fastapi import Path as InPath
 from pydantic import BaseModel
 
-from ...catalog import suggest_model
 from ...errors import NotFoundError
+from ...files import write_whole
 from ...hardware.detect import training_device
-from ...jobs.datasets import get_dataset
+from ...models.catalog import suggest_model
+from ...service import records
 from ...store.database import Store
 from ...store.tables import Dataset
+from ...tasks import task_named
 from ..dependencies import TheStore
 
 KEEP_SECONDS = 30 * 24 * 3600
@@ -30,19 +32,33 @@ class Draft(BaseModel):
     id: str
     # Recipe fields, as typed. `dataset` is always the id of a dataset in the studio.
     values: dict[str, str]
+    # What the studio itself put into `values` for the data. Whatever differs from it is the user's.
+    proposed: dict[str, str] = {}
+    # Proposals for earlier data that were taken out, until the user has gone on from the Data step.
+    dropped: dict[str, str] = {}
+    # Why the last form was refused, by field, for the page that its redirect leads to.
+    refused: dict[str, str] = {}
+    # The step that Review sent the user back to for those.
+    sent_back: str | None = None
+    # The fingerprint of the recipe that Review last showed.
+    reviewed: str | None = None
     # The form for a Hub dataset, as typed.
     hub: dict[str, str] = {}
     # The values that a sweep tries for each setting, as typed.
     grid: dict[str, str] = {}
     # The dataset that the templates were written or proposed for.
     mapped: str | None = None
-    # The texts that the rewards are tried on, and the id of the latest try.
+    # The address of the sample that the dataset is, if it was chosen as one.
+    sample: str | None = None
+    # The texts that the rewards are tried on, and the id of the latest trial.
     tried: dict[str, str] = {}
     trial: str | None = None
+    # The rewards and the prompts as they were for that trial.
+    tried_on: str | None = None
 
     @property
     def steps(self) -> list[str]:
-        rewards = ["rewards"] if self.values.get("task") == "grpo" else []
+        rewards = ["rewards"] if task_named(self.values.get("task")).writes_answers else []
         return ["data", "model", *rewards, "settings", "review"]
 
     def address(self, step: str) -> str:
@@ -50,8 +66,12 @@ class Draft(BaseModel):
 
     def dataset(self, store: Store) -> Dataset | None:
         with suppress(NotFoundError):
-            return get_dataset(store, self.values.get("dataset", ""))
+            return records.get(store, Dataset, self.values.get("dataset", ""))
         return None
+
+    def enter(self, values: Mapping[str, str]) -> None:
+        self.values |= values
+        self.refused, self.sent_back = {}, None
 
 
 def create_draft(store: Store, values: Mapping[str, str]) -> Draft:
@@ -90,14 +110,18 @@ def editing(store: Store, draft: Draft) -> Iterator[Draft]:
 
 def save_values(store: Store, draft: Draft, posted: Mapping[str, str], names: tuple[str, ...]) -> Draft:
     with editing(store, draft) as current:
-        current.values |= {name: posted[name] for name in names if name in posted}
+        current.enter({name: posted[name] for name in names if name in posted})
     return current
 
 
+def refuse(store: Store, draft: Draft, problems: Mapping[str, str], sent_back: str | None = None) -> None:
+    """A refused form is answered with a redirect, or a reload would post it again over later changes."""
+    with editing(store, draft) as current:
+        current.refused, current.sent_back = dict(problems), sent_back
+
+
 def _write(store: Store, draft: Draft) -> None:
-    partial = _folder(store) / "partial"
-    partial.write_text(draft.model_dump_json(), encoding="utf-8")
-    partial.replace(_folder(store) / f"{draft.id}.json")
+    write_whole(_folder(store) / f"{draft.id}.json", draft)
 
 
 def _folder(store: Store) -> Path:

@@ -6,15 +6,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 from fastapi.responses import Response
 
-from ... import llama_cpp
 from ...errors import InputError
-from ...jobs import credentials, exports, pushes, runs
-from ...jobs.llama_cpp import latest_fetch, start_fetch, stop_fetch
-from ...prepared import QUANTISATIONS
+from ...models import llama_cpp
+from ...protocol.results import QUANTISATIONS
+from ...service import credentials, exports, records, runs
+from ...store.adapters import check_has_weights
 from ...store.database import Store
-from ...store.tables import Export, Run
-from ..dependencies import TheStore
-from ..parameters import LARGEST, Count
+from ...store.tables import Export, Push, Run
+from ..dependencies import LARGEST, Count, TheStore
 from .rendering import PAGE_SIZE, Posted, redirect, render
 
 router = APIRouter()
@@ -46,7 +45,7 @@ def downloads_of(store: Store, run: Run, checkpoint: int | None) -> dict[str, An
         "llama_cpp": {
             "found": has_llama_cpp,
             "advice": wrong_setting or (None if llama_cpp.can_fetch() else llama_cpp.how_to_get_it()),
-            "fetch": latest_fetch(store),
+            "fetch": exports.latest_fetch(store),
             "fetch_bytes": llama_cpp.FETCH_BYTES,
         },
     }
@@ -57,7 +56,7 @@ def show_checkpoint(request: Request, store: TheStore, id: str, checkpoint: Chec
     run = runs.get_run(store, id)
     downloads = downloads_of(store, run, checkpoint)
     if checkpoint not in downloads["checkpoints"]:
-        runs.check_has_weights(store, run, checkpoint)
+        check_has_weights(store, run, checkpoint)
         return redirect(request, f"/runs/{run.id}")
     return render(request, "exports/checkpoint.html", run=run, **downloads)
 
@@ -83,32 +82,32 @@ def start_export(
 
 @router.post("/runs/{id}/llama-cpp/fetch")
 def fetch_llama_cpp(request: Request, store: TheStore, id: str, checkpoint: Checkpoint = None) -> Response:
-    start_fetch(store)
+    exports.start_fetch(store)
     return show_downloads(request, store, id, checkpoint)
 
 
 @router.post("/runs/{id}/llama-cpp/stop")
 def stop_fetching(request: Request, store: TheStore, id: str, checkpoint: Checkpoint = None) -> Response:
-    stop_fetch(store)
+    exports.stop_fetch(store)
     return show_downloads(request, store, id, checkpoint)
 
 
 @router.post("/exports/{id}/stop")
 def stop_export(request: Request, store: TheStore, id: str) -> Response:
-    export = exports.stop_export(store, id)
+    export = records.stop(store, Export, id)
     return show_downloads(request, store, export.run_id, export.checkpoint)
 
 
 @router.post("/exports/{id}/delete")
 def delete_export(request: Request, store: TheStore, id: str) -> Response:
-    export = exports.get_export(store, id)
+    export = records.get(store, Export, id)
     exports.delete_export(store, id)
     return show_downloads(request, store, export.run_id, export.checkpoint)
 
 
 @router.get("/exports/{id}")
 def show_export(request: Request, store: TheStore, id: str) -> Response:
-    return _show_export(request, store, exports.get_export(store, id), {})
+    return _show_export(request, store, records.get(store, Export, id), {})
 
 
 def _show_export(
@@ -120,8 +119,8 @@ def _show_export(
         export=export,
         run=runs.get_run(store, export.run_id),
         files={name: path.stat().st_size for name, path in exports.export_files(store, export).items()},
-        pushes=[push for push in pushes.list_pushes(store, export.run_id) if push.export_id == export.id],
-        has_token=credentials.has_hub_token(store),
+        pushes=[push for push in runs.jobs_of(store, Push, export.run_id) if push.export_id == export.id],
+        has_token=bool(store.home.hub_token()),
         values=values,
         problem=problem,
     )
@@ -129,17 +128,16 @@ def _show_export(
 
 @router.post("/exports/{id}/push")
 def push(request: Request, store: TheStore, id: str, posted: Posted) -> Response:
-    export = exports.get_export(store, id)
+    export = records.get(store, Export, id)
     try:
         if token := posted.get("hub_token", "").strip():
             credentials.save_hub_token(store, token)
-        pushes.start_push(store, id, posted.get("repo", ""), private=posted.get("visibility") != "public")
+        exports.start_push(store, id, posted.get("repo", ""), private=posted.get("visibility") != "public")
     except InputError as error:
         return _show_export(request, store, export, posted, str(error))
     return redirect(request, f"/exports/{export.id}")
 
 
-@router.post("/pushes/{id}/stop")
-def stop_push(store: TheStore, id: str) -> Response:
-    pushes.stop_push(store, id)
-    return Response(status_code=204)
+@router.post("/pushes/{id}/stop", status_code=204)
+def stop_push(store: TheStore, id: str) -> None:
+    records.stop(store, Push, id)

@@ -1,11 +1,11 @@
-"""This machine: its cards as they are now, and what takes space on its disks."""
+"""This machine: its devices as they are now, and what takes space on its disks."""
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
-from ...jobs import cards, storage
-from ..dependencies import TheStore
-from ..parameters import Count
+from ...queue import devices
+from ...service import storage
+from ..dependencies import Count, TheStore
 from .rendering import redirect, render
 
 router = APIRouter()
@@ -13,7 +13,7 @@ router = APIRouter()
 
 @router.get("/hardware")
 def show_hardware(request: Request, store: TheStore) -> Response:
-    return render(request, "machine/hardware.html", uses=cards.hardware(store))
+    return render(request, "machine/hardware.html", uses=devices.hardware(store))
 
 
 @router.get("/storage")

@@ -8,9 +8,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from ...cluster import ONLY_FOR, Cluster
-from ...recipe import Recipe, RecipeError, explain, parse_recipe
-from ...rewards.reward import Reward
+from ...recipe import Recipe, RecipeError, parse_recipe
+from ...recipe.chat_templates import is_template_text
+from ...recipe.cluster import ONLY_FOR, Cluster
+from ...recipe.reward import Reward
+from ...recipe.schema import explain
+from ...tasks import TASKS, task_named
 from . import reward_form
 
 TEMPLATES = ("system", "prompt", "answer")
@@ -26,19 +29,21 @@ SETTINGS_STEP = (
 )
 
 UP_FRONT = ("name", "method", "epochs", "learning_rate", "batch_size", "max_length")
-FOR_TASK = {
-    "dpo": ("beta",),
-    "grpo": (
-        *("num_generations", "max_completion_length", "temperature"),
-        *("beta", "num_iterations", "clip_range", "sampler"),
-    ),
-}
+FOR_TASK = {name: task.settings for name, task in TASKS.items() if task.settings}
+TASK_FIELDS = tuple(name for name in SETTINGS_STEP if any(name in own for own in FOR_TASK.values()))
 WHERE = ("processes", "parallelism", CLUSTER + "target")
 ADVANCED = {
     "Learning": ("max_steps", "schedule", "warmup", "max_grad_norm", "weight_decay", "optimizer", "seed"),
-    "LoRA": ("lora_rank", "lora_alpha", "lora_dropout", "target_modules"),
-    "Tokens": ("train_on", "thinking", "special_tokens"),
-    "Verdict": ("holdout", "eval_dataset", "verdict_answers", "sample_answers"),
+    "LoRA": ("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "train_experts"),
+    "Tokens": ("train_on", "chat_template", "thinking", "special_tokens"),
+    "Verdict": (
+        "holdout",
+        "eval_dataset",
+        "eval_dataset_config",
+        "eval_dataset_split",
+        "verdict_answers",
+        "sample_answers",
+    ),
     "Checks along the way": (
         "eval_steps",
         "keep_best",
@@ -63,9 +68,12 @@ WHEN_EMPTY = {
     **dict.fromkeys(CLUSTER_FIELDS, ""),
     "cluster_target": "None: this machine",
     "early_stopping": "Never",
+    "chat_template": "The model's own",
+    "eval_dataset_config": "",
+    "eval_dataset_split": "",
     "task": "From the data",
 }
-LABELS = {
+LABELS: dict[str, str] = {
     "auto": AUTOMATIC,
     "lora": "LoRA",
     "qlora": "QLoRA",
@@ -73,12 +81,12 @@ LABELS = {
     "adapter": "Adapter",
     "merged": "Merged model",
     "gguf": "GGUF",
+    "answers": "The answers",
+    "last_answer": "The last answer",
+    "everything": "Everything",
     "true": "Yes",
     "false": "No",
-    "sft": "Learn the answers (sft)",
-    "text": "Learn plain text (text)",
-    "dpo": "Prefer one answer to another (dpo)",
-    "grpo": "Learn from rewards (grpo)",
+    **{str(name): f"{task.title} ({name})" for name, task in TASKS.items()},
     "ddp": "A copy on each GPU (ddp)",
     "fsdp": "Split over the GPUs (fsdp)",
     "builtin": "Built in",
@@ -128,15 +136,15 @@ def _describe(name: str, schema: dict[str, Any]) -> FormField:
 
 def advanced_groups() -> dict[str, tuple[str, ...]]:
     """A field added to Recipe appears under "More" until it is given a place."""
-    placed = set(UP_FRONT).union(WHERE, CLUSTER_FIELDS, *FOR_TASK.values(), *ADVANCED.values())
+    placed = set(UP_FRONT).union(WHERE, CLUSTER_FIELDS, TASK_FIELDS, *ADVANCED.values())
     unplaced = tuple(name for name in SETTINGS_STEP if name not in placed)
     return ADVANCED | ({"More": unplaced} if unplaced else {})
 
 
 def task_fields(values: Mapping[str, str]) -> tuple[str, ...]:
     """Those of another task stay in view for as long as they hold something."""
-    own = FOR_TASK.get(values.get("task", ""), ())
-    return tuple(name for name in FOR_TASK["grpo"] if name in own or values.get(name))
+    own = task_named(values.get("task")).settings
+    return tuple(name for name in TASK_FIELDS if name in own or values.get(name))
 
 
 def cluster_fields() -> dict[str, tuple[str, ...]]:
@@ -162,7 +170,8 @@ def as_text(value: object) -> str:
 
 def to_form(settings: Mapping[str, Any]) -> dict[str, str]:
     """Recipe values as form text. A default becomes an empty field, which means the same."""
-    values = _as_typed(Recipe, {n: v for n, v in settings.items() if n not in ("rewards", "cluster")})
+    plain = {name: value for name, value in settings.items() if name not in ("rewards", "cluster", "version")}
+    values = _as_typed(Recipe, plain)
     if "rewards" in settings:
         rewards = (Reward.model_validate(one).model_dump(exclude_none=True) for one in settings["rewards"])
         values["rewards"] = json.dumps([_as_typed(Reward, reward) for reward in rewards])
@@ -181,7 +190,7 @@ def to_recipe(values: Mapping[str, str]) -> Recipe:
     """Raises RecipeError with every mistake by field."""
     plain = values.keys() - {"rewards", *CLUSTER_FIELDS}
     settings: dict[str, Any] = {name: _parse(name, values[name]) for name in plain if values[name].strip()}
-    if values.get("task") == "grpo":
+    if task_named(values.get("task")).writes_answers:
         settings["rewards"] = [reward_form.settings_of(entry) for entry in reward_form.entries_in(values)]
     return parse_recipe(settings | {"cluster": _cluster(values)})
 
@@ -221,4 +230,6 @@ def _parse(name: str, text: str) -> str | list[str]:
         # A special token may hold a comma; a module's name never does.
         lines = text if name == "special_tokens" else text.replace(",", "\n")
         return [line.strip() for line in lines.split("\n") if line.strip()]
+    if name == "chat_template" and is_template_text(text):
+        return text
     return text if name in TEMPLATES else text.strip()

@@ -1,5 +1,6 @@
 """What every page route shares: templates, redirects, posted forms and the error page."""
 
+from functools import partial
 from importlib.resources import files
 from typing import Annotated, Any
 
@@ -8,7 +9,9 @@ from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse,
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...data.limits import MAX_UPLOAD_BYTES
-from ...verdict import HEADLINES
+from ...protocol.verdict import HEADLINES
+from ...service import comparing, storage
+from ...tasks import task_named
 from .recipe_form import form_fields
 from .wording import FILTERS
 
@@ -23,7 +26,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters |= {function.__name__: function for function in FILTERS}
+_templates.filters |= {function.__name__: function for function in (*FILTERS, task_named)}
 _templates.globals |= {
     "fields": form_fields(),
     "headlines": HEADLINES,
@@ -34,6 +37,8 @@ _templates.globals |= {
 
 def render(request: Request, template: str, status: int = 200, **context: Any) -> HTMLResponse:
     """Templates start each address with `root`, the prefix that a proxy serves the studio under."""
+    context["removal_of"] = partial(storage.removal_of, request.app.state.store)
+    context["missing_runs"] = partial(comparing.missing_runs, request.app.state.store)
     page = _templates.get_template(template).render(root=_root(request), **context)
     return HTMLResponse(page, status, NOT_STORED)
 

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...errors import InputError
-from ...recipe import explain
-from ...rewards.catalog import BUILT_INS, STARTER_CODE, STARTER_NAME, check_rewards
-from ...rewards.reward import Reward
+from ...grading.catalog import BUILT_INS, STARTER_CODE, STARTER_NAME, check_rewards
+from ...recipe.reward import Reward
+from ...recipe.schema import explain
 
 Entry = dict[str, str]
 

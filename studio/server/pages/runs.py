@@ -1,23 +1,32 @@
-"""The list of runs, and the page of one run."""
+"""The list of runs, the page of one run with its charts, and runs side by side."""
 
 import json
+import math
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
+from statistics import fmean
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Form, Request
+from fastapi import APIRouter, Form, Query, Request
 from fastapi.responses import Response, StreamingResponse
 from pydantic import Json
+from sqlalchemy import Select, func
 
 from ...data.samples import SAMPLES
 from ...errors import ConflictError, NotFoundError
 from ...hardware.detect import training_device
-from ...jobs import runs, sweeps, trials, verdicts
-from ...jobs.clusters.submission import submission_of
 from ...recipe import Recipe
+from ...service import comparing, evaluations, exports, runs, sweeps
+from ...service.runs import submission_of
 from ...store.database import Store
-from ..dependencies import TheStore
-from ..parameters import Count
-from . import curves
+from ...store.history import METRICS
+from ...store.tables import Evaluation, Run
+from ...tasks import TASKS, TaskName, task_named
+from ...tasks.base import TaskMetric
+from ...tasks.grpo import ONE_REWARD
+from ..dependencies import Count, TheStore
 from .drafts import create_draft
 from .exports import downloads_of
 from .recipe_form import to_form
@@ -27,6 +36,13 @@ router = APIRouter()
 
 # Single steps vary too much to read.
 STEPS_AVERAGED = 10
+STEPS_AT_ONCE = 4000
+EVERY_RUN = (
+    TaskMetric("memory_bytes", "Memory", unit="bytes", smoothed=False),
+    TaskMetric("tokens_per_second", "Tokens a second", unit="count", smoothed=False),
+    TaskMetric("learning_rate", "Learning rate", unit="scientific", smoothed=False),
+    TaskMetric("grad_norm", "Gradient norm", smoothed=False),
+)
 
 
 @router.get("/")
@@ -57,42 +73,41 @@ def _state(store: Store, id: str) -> dict[str, Any]:
     run = history.run
     newest_answers = submission = None
     with suppress(NotFoundError):
-        newest_answers = trials.completions_of(store, run.id)
+        newest_answers = evaluations.completions_of(store, run.id)
     with suppress(ConflictError):
         submission = submission_of(store, run.id)
     return {
         "run": run,
         "submission": submission,
-        "task": curves.task_of(run),
-        "charts": curves.charts_of(run),
+        "task": task_of(run),
+        "charts": charts_of(run),
         "newest_answers": newest_answers,
-        "ranks": curves.recent_ranks(store, run, STEPS_AVERAGED),
-        "reward": curves.recent_mean(store, run, "reward", STEPS_AVERAGED),
-        "answer_length": curves.recent_mean(store, run, "completion_length", STEPS_AVERAGED),
+        "ranks": recent_ranks(store, run, STEPS_AVERAGED),
+        "reward": recent_mean(store, run, "reward", STEPS_AVERAGED),
+        "answer_length": recent_mean(store, run, "completion_length", STEPS_AVERAGED),
         "history": history,
-        "samples": verdicts.samples_of(store, run.id),
-        "scorings": verdicts.list_scorings(store, run.id),
+        "resume_step": None if run.active else max(exports.kept_checkpoints(store, run.id), default=None),
+        "samples": evaluations.samples_of(store, run.id),
+        "other_evaluations": runs.jobs_of(store, Evaluation, run.id),
         **downloads_of(store, run, None),
-        "speed": curves.recent_mean(
-            store, run, "tokens_per_second", STEPS_AVERAGED if run.active else run.step
-        ),
-        "memory": curves.recent_mean(store, run, "memory_bytes", 1),
+        "speed": recent_mean(store, run, "tokens_per_second", STEPS_AVERAGED if run.active else run.step),
+        "memory": recent_mean(store, run, "memory_bytes", 1),
         # From the steps, because the clock would count the days that a run lay stopped.
-        "step_seconds": None if run.active else curves.recent_mean(store, run, "seconds", run.step),
+        "step_seconds": None if run.active else recent_mean(store, run, "seconds", run.step),
     }
 
 
 @router.get("/runs/{id}/curves")
 def read_curves(store: TheStore, id: str) -> Response:
     run = runs.get_run(store, id)
-    keys = ["step", *(chart.key for row in curves.charts_of(run) for chart in row)]
+    keys = ["step", *(chart.key for row in charts_of(run) for chart in row)]
     headers = {**NOT_STORED, "X-Columns": json.dumps(keys)}
-    return StreamingResponse(curves.packed_curves(store, run, keys), 200, headers, "application/octet-stream")
+    return StreamingResponse(packed_curves(store, run, keys), 200, headers, "application/octet-stream")
 
 
 @router.get("/runs/{id}/completions")
 def show_completions(request: Request, store: TheStore, id: str, step: int | None = None) -> Response:
-    found = trials.completions_of(store, id, step)
+    found = evaluations.completions_of(store, id, step)
     return render(request, "runs/completions.html", run=runs.get_run(store, id), found=found)
 
 
@@ -128,3 +143,91 @@ def train_further(request: Request, store: TheStore, id: str) -> Response:
 
 def _open_wizard(request: Request, store: Store, recipe: Recipe, step: str) -> Response:
     return redirect(request, create_draft(store, to_form(recipe.model_dump())).address(step))
+
+
+@router.get("/compare")
+def compare(request: Request, store: TheStore, run: Annotated[list[str] | None, Query()] = None) -> Response:
+    missing = comparing.missing_runs(store, run or [])
+    # With none left, the error names the first.
+    comparison = comparing.compare(store, [one for one in run or [] if one not in missing] or missing)
+    held_out = {one.id: runs.run_history(store, one.id, points=0).evaluations for one in comparison.runs}
+    main = {TASKS[task_of(one)].main_metric for one in comparison.runs}
+    return render(
+        request,
+        "comparing/compare.html",
+        comparison=comparison,
+        missing=missing,
+        evaluations=held_out,
+        main_metrics=main,
+    )
+
+
+@router.get("/sweeps/{id}")
+def show_sweep(request: Request, store: TheStore, id: str) -> Response:
+    return render(request, "comparing/sweep.html", ranking=sweeps.ranking(store, id))
+
+
+@router.post("/sweeps/{id}/stop")
+def stop_sweep(request: Request, store: TheStore, id: str) -> Response:
+    sweeps.stop_sweep(store, id)
+    return redirect(request, f"/sweeps/{id}")
+
+
+@router.post("/sweeps/{id}/resume")
+def resume_sweep(request: Request, store: TheStore, id: str) -> Response:
+    sweeps.resume_sweep(store, id)
+    return redirect(request, f"/sweeps/{id}")
+
+
+def task_of(run: Run) -> TaskName:
+    """Until its data has been read, a run that names no task passes for the usual one."""
+    return run.recipe.task or task_named(run.prepared.audit.task if run.prepared else None).name
+
+
+def charts_of(run: Run) -> list[Sequence[TaskMetric]]:
+    return [*TASKS[task_of(run)].charts(run.recipe), EVERY_RUN]
+
+
+def packed_curves(store: Store, run: Run, keys: list[str]) -> Iterator[bytes]:
+    """A row of 32-bit floats for every step, with infinity for what was not measured.
+
+    The browser gets them all, so that zooming and smoothing are exact and need no more requests.
+    """
+    query: Select[Any] = Select(*(func.coalesce(_number(key), math.inf) for key in keys))
+    query = query.where(METRICS.c.run_id == run.id).order_by(METRICS.c.event_id)
+    with store.read() as session, session.connection().execute(query) as result:
+        # The driver's own tuples: wrapping each in a Row takes longer than reading it.
+        while rows := result.cursor.fetchmany(STEPS_AT_ONCE):
+            yield array("f", chain.from_iterable(rows)).tobytes()
+
+
+def _stored(name: str) -> Any:
+    """What not every run reports is kept as JSON."""
+    return METRICS.c[name] if name in METRICS.c else METRICS.c.extras[name]
+
+
+def _number(key: str) -> Any:
+    if key.startswith(ONE_REWARD):
+        return _stored("rewards")[key.removeprefix(ONE_REWARD)].as_float()
+    return METRICS.c[key] if key in METRICS.c else _stored(key).as_float()
+
+
+def _newest(run: Run, value: Any, steps: int) -> Select[Any]:
+    query: Select[Any] = Select(value.label("value"))
+    return query.where(METRICS.c.run_id == run.id).order_by(METRICS.c.event_id.desc()).limit(steps)
+
+
+def recent_mean(store: Store, run: Run, column: str, steps: int) -> float | None:
+    newest = _newest(run, _number(column), steps).subquery()
+    with store.read() as session:
+        return session.connection().scalar(Select(func.avg(newest.c.value)))
+
+
+def recent_ranks(store: Store, run: Run, steps: int) -> list[dict[str, float]]:
+    """Each process's means. There are none for a run of one process."""
+    with store.read() as session:
+        newest = list(filter(None, session.connection().scalars(_newest(run, _stored("ranks"), steps))))
+    return [
+        {name: fmean(step.get(name) or 0 for step in rank) for name in ("tokens", "seconds", "memory_bytes")}
+        for rank in zip(*newest, strict=False)
+    ]

@@ -1,23 +1,38 @@
 """The ways into the wizard, and its Model and Settings steps.
 
 Each step's form is posted twice over: by htmx as it is typed, to keep it, and by the browser to go on.
+The browser's post is always answered with a redirect.
 """
+
+from contextlib import suppress
+from typing import Literal
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
-from ... import catalog
 from ...errors import InputError
 from ...hardware.detect import gpus, training_device
-from ...jobs import credentials, datasets
+from ...models import catalog
+from ...models.hub_address import hub_address
 from ...planning.cards import CARDS
+from ...recipe.chat_templates import PLAIN, known_templates
+from ...service import credentials, datasets
 from ...store.database import Store
+from ...tasks import TASKS
 from ..dependencies import TheStore
 from . import recipe_form
-from .drafts import Draft, TheDraft, create_draft, save_values
+from .data_step import fitted
+from .drafts import TheDraft, create_draft, refuse, save_values
 from .rendering import Posted, from_htmx, redirect, render
+from .review_checks import mistakes_in
+from .wording import told_apart
 
 router = APIRouter(prefix="/new")
+# By its field: the step that asks for each secret, and what keeps it.
+SECRETS = {
+    "hub_token": ("model", credentials.save_hub_token),
+    "wandb_key": ("settings", credentials.save_wandb_key),
+}
 
 
 @router.get("")
@@ -34,51 +49,71 @@ def begin_with_sample(request: Request, store: TheStore, posted: Posted) -> Resp
 
 @router.get("/{draft_id}/model")
 def model_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
-    return _show_models(request, store, draft, {})
-
-
-@router.post("/{draft_id}/model")
-def choose_model(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
-    model = posted.get("model") or posted.get("other_model", "")
-    draft = save_values(store, draft, posted | {"model": model.strip()}, recipe_form.MODEL_STEP)
-    if from_htmx(request):
-        return Response(status_code=204)
-    problems = {}
-    if token := posted.get("hub_token"):
-        try:
-            credentials.save_hub_token(store, token)
-        except InputError as error:
-            problems["hub_token"] = str(error)
-    if problems or recipe_form.problems_in(draft.values).keys() & set(recipe_form.MODEL_STEP):
-        return _show_models(request, store, draft, problems)
-    return redirect(request, draft.address(draft.steps[draft.steps.index("model") + 1]))
-
-
-def _show_models(request: Request, store: Store, draft: Draft, problems: dict[str, str]) -> Response:
     device = training_device()
     return render(
         request,
         "wizard/model.html",
         draft=draft,
-        problems=recipe_form.problems_in(draft.values) | problems,
+        problems=mistakes_in(store, draft) | draft.refused,
         models=catalog.MODELS,
         suggested=catalog.suggest_model(device),
         device=device,
-        has_token=credentials.has_hub_token(store),
+        has_token=bool(store.home.hub_token()),
     )
+
+
+@router.post("/{draft_id}/model")
+def choose_model(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
+    model = (posted.get("model") or posted.get("other_model", "")).strip()
+    entered, problems = posted | {"model": model}, {}
+    try:
+        if address := hub_address(model, of_dataset=False):
+            entered |= {"model": address.id, "revision": posted.get("revision") or address.revision or ""}
+    except InputError as error:
+        problems["model"] = str(error)
+    draft = save_values(store, draft, entered, recipe_form.MODEL_STEP)
+    if from_htmx(request):
+        return Response(status_code=204)
+    problems |= _keep_secret(store, posted, "hub_token")
+    if problems or mistakes_in(store, draft).keys() & set(recipe_form.MODEL_STEP):
+        refuse(store, draft, problems)
+        return redirect(request, draft.address("model"))
+    return redirect(request, draft.address(draft.steps[draft.steps.index("model") + 1]))
+
+
+@router.post("/{draft_id}/model/afresh")
+def start_afresh(request: Request, store: TheStore, draft: TheDraft) -> Response:
+    """From the base model, in place of an earlier run's result."""
+    return redirect(request, save_values(store, draft, {"start_from": ""}, ("start_from",)).address("model"))
+
+
+def _keep_secret(store: Store, posted: dict[str, str], field: str) -> dict[str, str]:
+    """The problem with it, if any. A blank field leaves the saved one alone."""
+    try:
+        if secret := posted.get(field, "").strip():
+            SECRETS[field][1](store, secret)
+    except InputError as error:
+        return {field: str(error)}
+    return {}
+
+
+@router.post("/{draft_id}/forget/{field}")
+def forget_secret(
+    request: Request, store: TheStore, draft: TheDraft, field: Literal["hub_token", "wandb_key"]
+) -> Response:
+    step, save = SECRETS[field]
+    save(store, "")
+    return redirect(request, draft.address(step))
 
 
 @router.get("/{draft_id}/settings")
 def settings_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
     if draft.dataset(store) is None:
         return redirect(request, draft.address("data"))
-    return _show_settings(request, store, draft, None)
-
-
-def _show_settings(request: Request, store: Store, draft: Draft, key_problem: str | None) -> Response:
-    problems = recipe_form.problems_in(draft.values)
+    draft = fitted(store, draft)
+    problems, evaluated_on = mistakes_in(store, draft), draft.values.get("eval_dataset", "")
     advanced, for_task = recipe_form.advanced_groups(), recipe_form.task_fields(draft.values)
-    absent = set(recipe_form.FOR_TASK["grpo"]) - set(for_task)
+    absent = set(recipe_form.TASK_FIELDS) - set(for_task)
     return render(
         request,
         "wizard/_settings_feedback.html" if from_htmx(request) else "wizard/settings.html",
@@ -88,27 +123,44 @@ def _show_settings(request: Request, store: Store, draft: Draft, key_problem: st
         up_front=recipe_form.UP_FRONT,
         names=[name for name in recipe_form.SETTINGS_STEP if name not in absent],
         for_task=for_task,
+        task_legend=next((t.settings_title for t in TASKS.values() if {*for_task} <= {*t.settings}), ""),
         where=recipe_form.WHERE,
         for_cluster=recipe_form.cluster_fields(),
         cards={key: card.device.name for key, card in CARDS.items()} | {"cpu": "No GPU"},
         gpus=len(gpus()),
         uses_advanced=any(draft.values.get(name) for group in advanced.values() for name in group),
-        has_wandb_key=credentials.has_wandb_key(store),
-        key_problem=key_problem,
+        has_wandb_key=bool(store.home.wandb_key()),
+        key_problem=draft.refused.get("wandb_key"),
         advanced=advanced,
-        datasets={dataset.id: dataset.name for dataset in datasets.list_datasets(store)},
+        datasets=told_apart(datasets.list_datasets(store)),
+        other_eval_dataset="" if datasets.LOOKS_LIKE_ID.fullmatch(evaluated_on) else evaluated_on,
+        chat_templates=(PLAIN, *known_templates()),
     )
 
 
 @router.post("/{draft_id}/settings")
 def change_settings(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
-    draft = save_values(store, draft, posted, recipe_form.SETTINGS_STEP)
+    draft = save_values(store, draft, posted | _other_eval_dataset(posted), recipe_form.SETTINGS_STEP)
     if from_htmx(request):
         return settings_step(request, store, draft)
-    if key := posted.get("wandb_key", "").strip():
-        try:
-            credentials.save_wandb_key(store, key)
-        except InputError as error:
-            return _show_settings(request, store, draft, str(error))
+    if problems := _keep_secret(store, posted, "wandb_key"):
+        refuse(store, draft, problems)
+        return redirect(request, draft.address("settings"))
     # Review sends a recipe with a mistake back to the step that has it.
     return redirect(request, draft.address("review"))
+
+
+def _other_eval_dataset(posted: dict[str, str]) -> dict[str, str]:
+    """One that is typed as a Hub id, an address or a path, and not chosen from the list."""
+    if posted.get("eval_dataset") != "other":
+        return {}
+    typed = posted.get("other_eval_dataset", "").strip()
+    # A wrong address is kept as typed, and explained at its field.
+    with suppress(InputError):
+        if address := hub_address(typed, of_dataset=True):
+            return {
+                "eval_dataset": address.id,
+                "eval_dataset_config": posted.get("eval_dataset_config") or address.config or "",
+                "eval_dataset_split": posted.get("eval_dataset_split") or address.split or "",
+            }
+    return {"eval_dataset": typed}

@@ -1,40 +1,39 @@
 """Template filters that put numbers and messages into words."""
 
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from datetime import datetime
+from inspect import isfunction
 from pathlib import PurePath
+from typing import Any
 
 from markupsafe import Markup, escape
 
 from ...data.table import cell_text
+from ...protocol.verdict import Verdict
 from ...store.tables import Export, RunSummary, now
 from ...units import duration, size
-from ...verdict import Verdict
+from .form_words import in_form_words
 from .recipe_form import as_text, label
 
-MEASURES = {
-    "loss": "Lower is better",
-    "exact_match": "The same as the expected answer",
-    "final_number": "The last number is the expected one",
-    "chrf": "Overlap with the expected answer, 0 to 100",
-    "stops": "Ends before the length limit",
-    "general_loss": "A rise is a sign of forgetting",
-    "preference_accuracy": "The chosen answer has gained on the rejected one",
-    "likelier_chosen": "By its probability itself, not by its gain",
-    "reward": "The weighted sum. Higher is better",
-}
+_CODE = re.compile(r"`([^`\n]+)`")
 
 
 def amount(value: float, noun: str = "") -> str:
     plural = "s" if noun and value != 1 else ""
-    return f"{value:,.0f} {noun}{plural}".strip()
+    return f"{value:z,.0f} {noun}{plural}".strip()
 
 
 def figure(value: float | None) -> str:
     if value is None:
         return "–"
-    return amount(value) if 999 < abs(value) < 1e9 else f"{value:.3g}"
+    return amount(value) if 999 < abs(value) < 1e9 else f"{value:z.3g}"
+
+
+def fixed(value: float, places: int, signed: bool = False) -> str:
+    """What rounds to zero has no minus sign."""
+    return f"{value:{'+' * signed}z.{places}f}"
 
 
 def ago(moment: datetime) -> str:
@@ -66,10 +65,6 @@ def grounds(verdict: Verdict) -> str:
     return rest[:1].upper() + rest[1:]
 
 
-def about_measure(name: str) -> str:
-    return MEASURES[name]
-
-
 def setting(value: object) -> str:
     """A recipe's value, for a table."""
     if isinstance(value, dict):
@@ -86,25 +81,24 @@ def export_name(export: Export) -> str:
     return f"{name}, step {export.checkpoint:,}" if export.checkpoint else name
 
 
+def told_apart(things: Iterable[Any]) -> dict[str, str]:
+    """By id, the name of each run, sweep or dataset, with the id where another has the same name."""
+    names = {thing.id: thing.name for thing in things}
+    counts = Counter(names.values())
+    return {id: f"{name} ({id})" if counts[name] > 1 else name for id, name in names.items()}
+
+
+def with_code(text: str) -> Markup:
+    return Markup(_CODE.sub(r"<code>\1</code>", str(escape(text))))
+
+
 def prose(message: str) -> Markup:
-    """Messages are written for a terminal too, with code between backticks."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(message))))
+    """Messages are written for a terminal too, with a recipe's keys, and with code between backticks."""
+    return with_code(in_form_words(message))
 
 
-FILTERS: list[Callable[..., str]] = [
-    about_measure,
-    ago,
-    amount,
-    cell_text,
-    duration,
-    export_name,
-    figure,
-    grounds,
-    label,
-    parameters,
-    phase,
-    prose,
-    setting,
-    short_name,
-    size,
+# Each function above, and four that are not only for pages.
+FILTERS: list[Callable[..., object]] = [
+    one for one in vars().values() if isfunction(one) and one.__module__ == __name__
 ]
+FILTERS += [cell_text, duration, label, size]

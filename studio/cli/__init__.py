@@ -1,0 +1,1 @@
+"""The `tuneloft` command: a module for each group of commands."""

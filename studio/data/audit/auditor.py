@@ -1,0 +1,219 @@
+"""Takes each tokenised row: cuts it, files it under training or held-out, and notes what is wrong with it."""
+
+import hashlib
+import json
+import re
+from array import array
+from collections import Counter
+from collections.abc import Container
+from contextlib import ExitStack
+from itertools import compress
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...tasks import TASKS, TaskName
+from ..examples.mapper import Example
+from ..examples.mapping import list_columns
+from ..examples.messages import BadRow
+from ..records import RecordWriter, to_json
+from ..table import Cells, Skip, texts_in
+from ..tokens.chat_template import ControlToken
+from ..tokens.codec import Codec, is_long
+from ..tokens.encoders import Encoded, TokenSequence, encoder_of
+from ..tokens.token_file import TokenWriter
+from .findings import Findings
+from .report import Bin, FindingKind, Source
+
+_RUNS = re.compile(rb"\x00+|\x01+")
+_EXCERPT_CHARACTERS = 160
+_MOST_BINS = 32
+_STEP = 64
+# With fewer examples than this, a share that rounds to nothing holds nothing out.
+_ENOUGH_TO_SPARE_ONE = 10
+
+
+class Auditor:
+    def __init__(
+        self,
+        folder: Path,
+        files: ExitStack,
+        tokenizer: Any,
+        task: TaskName,
+        max_length: int,
+        prompts: Container[int],
+        held_out: Container[int],
+    ) -> None:
+        """`prompts` are the keys of the dataset's prompts, and `held_out` those of them to keep aside."""
+        self._tokenizer, self._codec = tokenizer, Codec(tokenizer)
+        self._stop = [tokenizer.eos_token_id]
+        self._stop_length = len(self._codec.decode(self._stop))
+        self._task, self._why_useless = TASKS[task], encoder_of(task).why_useless
+        self._max_length = max_length
+        self._prompts = prompts
+        self._held_out = held_out
+        self._tokens = {use: files.enter_context(TokenWriter(folder / use)) for use in ("train", "held_out")}
+        self._held_out_examples = files.enter_context((folder / "held_out.jsonl").open("w", encoding="ascii"))
+        self._requests = {
+            use: files.enter_context(RecordWriter(folder / use / "requests")) for use in self._tokens
+        }
+        self._views = {
+            name: files.enter_context(RecordWriter(folder / "views" / name)) for name in get_args(Source)
+        }
+        self._first_seen: dict[int, int] = {}
+        self._trained_ids: set[int] = set()
+        self.findings = Findings(folder / "findings", files)
+        # Of every sequence, before it is cut.
+        self.lengths = array("q")
+        self.stop_ids: set[int] = set()
+        self.rows_without_answers = 0
+
+    def add_skip(self, source: Source, skip: Skip, cells: Cells | None) -> None:
+        kind: FindingKind = "unreadable" if cells is None else "unusable"
+        self.findings.add(kind, source, skip.row, skip.reason, _excerpt(cells))
+        self._skip(source, skip.row, skip.reason)
+
+    def add(self, source: Source, example: Example, encoded: Encoded | BadRow) -> None:
+        def find(kind: FindingKind, reason: str) -> None:
+            turns = example.data.get("messages") or example.data.get("prompt", ())
+            shown = [turn["content"] for turn in turns if turn["role"] != "system"]
+            self.findings.add(kind, source, example.row, reason, _excerpt(shown or example.data))
+
+        if isinstance(encoded, BadRow):
+            find("control_tokens" if isinstance(encoded, ControlToken) else "refused", str(encoded))
+            self._skip(source, example.row, str(encoded))
+            return
+        sequences, limit = encoded.sequences, self._max_length
+        lengths = [sequence.length for sequence in sequences]
+        self.lengths.extend(lengths)
+        self.stop_ids |= encoded.stop_ids
+        too_long = f"It has {max(lengths):,} tokens, and is cut after {limit:,}."
+        overlong = [sequences[place].mask for place, length in enumerate(lengths) if length > limit]
+        if any(mask[limit - 1 : limit + 1] == b"\1\1" for mask in overlong):
+            find("cut", too_long)
+        if any(b"\0\1" in mask[limit - 1 :] for mask in overlong):
+            find("lost", too_long)
+        if useless := self._why_useless(sequences, limit):
+            kind, reason = useless
+            if kind:
+                find(kind, reason)
+            self._skip(source, example.row, reason, [self._spans(sequence) for sequence in sequences])
+            return
+
+        for kind, reason in encoded.losses.items():
+            find(kind, reason)
+        if example.unused:
+            find("unused_columns", f"It has {list_columns(example.unused)}.")
+        if len(sequences) > self._task.rows_per_example:
+            find("split", f"It makes {len(sequences):,} sequences.")
+        first = self._first_seen.setdefault(fingerprint(source + to_json(example.data)), example.row)
+        if first != example.row:
+            find("duplicate", f"It repeats row {first}.")
+        prompt = prompt_key(example)
+        if source == "evaluation" and prompt in self._prompts:
+            find("overlap", "The training data has the same prompt.")
+
+        use = "held_out" if source == "evaluation" or prompt in self._held_out else "train"
+        for sequence in sequences:
+            self._keep(use, example.row, sequence)
+        self._views[source].add(example.row, {"use": use, "sequences": [self._spans(s) for s in sequences]})
+
+    def never_trained(self, tokens: list[str]) -> list[str]:
+        return [t for t in tokens if self._tokenizer.convert_tokens_to_ids(t) not in self._trained_ids]
+
+    def _keep(self, use: str, row: int, sequence: TokenSequence) -> None:
+        if self._task.writes_answers:
+            self._tokens[use].add(sequence.ids, np.frombuffer(sequence.mask, dtype=bool))
+            self._requests[use].add(row, sequence.example)
+            self.rows_without_answers += sequence.example["answer"] is None
+            return
+        # Whatever follows the last trained token would only cost time.
+        if not (end := sequence.mask.rfind(1, 1, self._max_length) + 1):
+            return
+        ids, mask = sequence.ids[:end], sequence.mask[:end]
+        self._tokens[use].add(ids, np.frombuffer(mask, dtype=bool))
+        if use == "held_out":
+            self._held_out_examples.write(json.dumps({"row": row, **sequence.example}) + "\n")
+        else:
+            self._trained_ids.update(compress(ids, mask))
+
+    def _skip(self, source: Source, row: int, reason: str, sequences: Any = ()) -> None:
+        self.findings.skip_reasons[source][reason] += 1
+        self._views[source].add(row, {"use": "skipped", "reason": reason, "sequences": sequences})
+
+    def _spans(self, sequence: TokenSequence) -> list[dict[str, Any]]:
+        runs = _RUNS.finditer(b"\0" + sequence.mask[1 : self._max_length])
+        spans = [("trained" if run[0][0] else "untrained", *run.span()) for run in runs]
+        if len(sequence.ids) > self._max_length:
+            spans.append(("cut", self._max_length, sequence.length))
+        return [
+            {"text": self._text_of(sequence.ids, start, end), "kind": kind, "tokens": end - start}
+            for kind, start, end in spans
+        ]
+
+    def _text_of(self, ids: list[int], start: int, end: int) -> str:
+        if not start:
+            return self._codec.decode(ids[:end])
+        # Some tokenizers drop the space that their first token starts with.
+        return self._codec.decode(self._stop + ids[start:end])[self._stop_length :]
+
+
+def _excerpt(value: Any) -> str:
+    return " · ".join(text[:_EXCERPT_CHARACTERS] for text in texts_in(value) if text)[:_EXCERPT_CHARACTERS]
+
+
+def histogram(lengths: NDArray[np.int64]) -> list[Bin]:
+    """Even bins for the bulk, and one more for the outliers that would squeeze it into a corner."""
+    longest, bulk = int(lengths.max()), _covering(lengths, 0.99)
+    top = longest if longest <= 2 * bulk else bulk
+    width = 1 << (top // _MOST_BINS).bit_length()
+    edges = list(range(0, top + width + 1, width))
+    if longest >= edges[-1]:
+        edges.append(longest + 1)
+    counts, _ = np.histogram(lengths, edges)
+    return [Bin(start=edges[i], end=edges[i + 1], count=int(count)) for i, count in enumerate(counts)]
+
+
+def suggest(lengths: NDArray[np.int64], context_length: int | None) -> int:
+    """Room for every row, unless the longest hundredth would more than double it."""
+    longest, bulk = int(lengths.max()), _covering(lengths, 0.99)
+    return room_for(longest if longest <= 2 * bulk else bulk, context_length)
+
+
+def room_for(length: int, context_length: int | None) -> int:
+    return min(-(-length // _STEP) * _STEP, context_length or 2**20, 2**20)
+
+
+def _covering(lengths: NDArray[np.int64], share: float) -> int:
+    return int(np.quantile(lengths, share, method="higher"))
+
+
+def fingerprint(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+
+def prompt_key(example: Example) -> int:
+    """Equal for examples that open with the same request, whatever its case or spacing."""
+    if "text" in example.data:
+        prompt = example.data["text"]
+    else:
+        messages = example.data.get("messages") or example.data["prompt"]
+        prompt = next((turn for turn in messages if turn["role"] == "user"), messages[0])["content"]
+    if is_long(prompt):
+        # Folding it would take a dozen times its size.
+        return fingerprint(prompt)
+    return fingerprint(" ".join(prompt.casefold().split()))
+
+
+def choose_held_out(prompts: Counter[int], share: float, seed: int) -> set[int]:
+    """Whole groups of equal prompts, so none is on both sides. Neither model nor order of rows matters."""
+    total = prompts.total()
+    room = max(round(total * share), int(share > 0 and total >= _ENOUGH_TO_SPARE_ONE))
+    chosen: set[int] = set()
+    for key in sorted(prompts, key=lambda key: fingerprint(f"{seed} {key}")) if room else ():
+        if prompts[key] <= room:
+            chosen.add(key)
+            room -= prompts[key]
+    return chosen

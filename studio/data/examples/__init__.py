@@ -1,0 +1,1 @@
+"""Rows become examples: conversations, texts, preference pairs or prompts."""

@@ -1,0 +1,311 @@
+"""Rows become examples: a conversation, a text, a preference pair or a prompt, whatever the file's form."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from ...errors import InputError
+from ...tasks import TASKS, TaskName, task_named
+from ..importing import import_file
+from ..table import Cells, Row, Skip, TableFolder, fold
+from .layouts import Layout, prompts_layout, recognise
+from .mapping import Mapping, MappingError, Template, cell, list_columns
+from .marks import MarkedBad, Marks, sheet_errors
+from .messages import BadRow, Message, as_context, is_answer
+from .proposals import obstacle_to_proposing, propose, text_columns
+from .usage import ColumnUsage, WatchedParts
+
+# Rows looked at to recognise or propose a layout.
+SAMPLE_ROWS = 50
+# Rows that a preview's notes go by.
+PREVIEW_ROWS = 200
+_READING_ORDER = ("conversation", "prompt", "question", "context", "passage")
+# Called with each note for the user, such as which sheet was read or which columns are not used.
+Tell = Callable[[str], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    row: int
+    # {"messages"}, {"text"} or {"prompt", "chosen", "rejected"}; a conversation may also have "tools".
+    # For GRPO, "messages" is the prompt alone, beside an "answer" or None, and the row's own "columns".
+    data: dict[str, Any]
+    # The row's columns that hold something, and are no part of `data`.
+    unused: tuple[str, ...] = ()
+
+
+class Mapper:
+    """Reads one table's rows as examples. A mapping that does not fit the table is a MappingError."""
+
+    def __init__(self, table: TableFolder, mapping: Mapping) -> None:
+        self.table = table
+        self._mapping = mapping
+        sample = table.page(0, SAMPLE_ROWS)
+        self._templates = {
+            part: Template(part, source, table.table.columns)
+            for part in ("system", "prompt", "answer")
+            if (source := getattr(mapping, part))
+        }
+        self.layout = self._choose_layout(table_layout(table), sample)
+        fitting = (task.name for task in TASKS.values() if task.example_kind == self.layout.kind)
+        self.task: TaskName = task_named(mapping.task or next(fitting, None)).name
+        self._kind = TASKS[self.task].example_kind
+        self._in_templates = {name for template in self._templates.values() for name in template.columns}
+        taken = set(map(fold, self._in_templates | set(self.layout.parts.values())))
+        # A document's label judges no answer.
+        others = [
+            name for name in table.table.columns if fold(name) not in taken and self.layout.kind != "text"
+        ]
+        self._marks = Marks(others, sample, is_recognised="prompt" not in self._templates)
+        self._usage = ColumnUsage()
+
+    def describe(self) -> str:
+        unread = {"reference"} if self._kind != "prompt" else {"reasoning"}
+        unread |= {"question", "context", "passage"} if "prompt" in self._templates else set()
+        unread |= {"reasoning", "reference"} if "answer" in self._templates else set()
+        parts = {part: f'"{column}"' for part, column in self.layout.parts.items() if part not in unread}
+        parts |= dict.fromkeys(self._templates, "its template")
+        ordered = [part for part in dict.fromkeys([*_READING_ORDER, *parts]) if part in parts]
+        return f"{self.layout.name}: " + ", ".join(f"{part} from {parts[part]}" for part in ordered)
+
+    def notes(self) -> list[str]:
+        """What the user should know of the rows that were read so far, such as the columns left out."""
+        fate = "not used, except by rewards of your own" if self._kind == "prompt" else "not used"
+        return self._usage.notes(self.table.table.columns, fate)
+
+    def column_notes(self) -> list[str]:
+        """Those of the notes that name the columns in `Example.unused`."""
+        return self._usage.column_notes(self.table.table.columns, "not used")
+
+    def __iter__(self) -> Iterator[Example | Skip]:
+        self._usage = ColumnUsage()
+        for item in self.table.with_unreadable():
+            yield self.read(item) if isinstance(item, Row) else item
+
+    def read(self, row: Row) -> Example | Skip:
+        try:
+            return self._read(row, self._layout_of(row))
+        except BadRow as reason:
+            if isinstance(reason, MarkedBad):
+                self._usage.marked_bad.add(reason.column, row.number)
+            return Skip(row.number, str(reason))
+
+    def _choose_layout(self, layout: Layout | None, sample: list[Row]) -> Layout:
+        given, task = self._templates.keys() - {"system"}, self._mapping.task
+        wanted, name = (TASKS[task].example_kind, task.upper()) if task else (None, "")
+        if wanted == "preference" and (layout is None or layout.kind != "preference"):
+            raise MappingError(
+                "task",
+                f"{name} needs the columns `chosen` and `rejected`, and this table has "
+                f"{list_columns(self.table.table.columns)}. Rename them, or choose another task.",
+            )
+        if layout and layout.kind == "preference" and given == {"prompt"} and wanted != "text":
+            return layout
+        if wanted == "preference" and given:
+            raise MappingError(
+                "answer", f"{name} reads its answers from `chosen` and `rejected`. Remove this template."
+            )
+        if wanted == "prompt" and (layout is None or layout.kind == "text" or "prompt" in given):
+            return self._prompts_layout()
+        if len(given) == 2:
+            return Layout("Templates", "pair", {})
+        if wanted == "text" and given:
+            return Layout("Plain text", "text", {})
+        if wanted == "text" and layout is None:
+            lengths = text_columns(sample)
+            column = max(lengths, key=lambda name: (fold(name) == "text", lengths[name]), default="")
+            return Layout("Plain text", "text", {"text": column})
+        if given and wanted != "prompt" and (layout is None or layout.kind != "pair"):
+            missing = "answer" if "prompt" in given else "prompt"
+            raise MappingError(
+                missing,
+                f"The {missing} template is missing. Give one over the columns "
+                f"{list_columns(self.table.table.columns)}, or set `task: text` to learn plain text.",
+            )
+        if layout is None or (layout.kind == "text" and wanted == "conversation"):
+            raise MappingError("prompt", self._advice_on_columns(sample))
+        return layout
+
+    def _advice_on_columns(self, sample: list[Row]) -> str:
+        guess = propose(sample)
+        example = f'`prompt: "{guess.prompt or "{column}"}"` and `answer: "{guess.answer or "{column}"}"`'
+        advice = obstacle_to_proposing(sample) or (
+            f"Give templates, such as {example}, or set `task: text` to learn plain text."
+            + " If those are cells and not names, add a header row."
+            * (self.table.table.format in ("CSV", "XLSX"))
+        )
+        columns = list_columns(self.table.table.columns)
+        return f"The columns {columns} are not recognised as a prompt and an answer. {advice}"
+
+    def _prompts_layout(self) -> Layout:
+        layout = prompts_layout(self.table.table.columns)
+        if "prompt" in layout.parts or "prompt" in self._templates:
+            return layout
+        raise MappingError(
+            "prompt",
+            f"None of the columns {list_columns(self.table.table.columns)} is recognised as a prompt. "
+            'Give a template, such as `prompt: "{column}"`.',
+        )
+
+    def _layout_of(self, row: Row) -> Layout:
+        """A JSON file joined from several may change its layout from row to row."""
+        main = next(iter(self.layout.parts.values()), None)
+        if main is None or cell(row.cells, main) is not None or self._templates.keys() - {"system"}:
+            return self.layout
+        own = recognise((name for name, value in row.cells.items() if value is not None), [row])
+        return own if own and {own.kind, self.layout.kind} <= {"pair", "conversation"} else self.layout
+
+    def _read(self, row: Row, layout: Layout) -> Example:
+        cells = row.cells
+        used = {*self._in_templates, *self._marks.check_media(cells)}
+        parts = WatchedParts({part: cell(cells, column) for part, column in layout.parts.items()})
+        for part, template in self._templates.items():
+            is_empty = part != "system" and template.has_only_blanks(cells)
+            parts[part] = "" if is_empty else template.fill(cells)
+        converter = layout.converter(parts, self._templates, cells)
+        example: dict[str, Any] = getattr(converter, f"as_{self._kind}")()
+        # A pair says for itself which side is bad, and a prompt may have no answer to judge.
+        if layout.kind != "preference" and example.get("answer", "") is not None:
+            used.update(self._marks.check_answer(cells))
+        used.update(layout.parts[part] for part in parts.read & layout.parts.keys() - self._templates.keys())
+        errors = sheet_errors(cells, used)
+        # Elsewhere than in a workbook, "#N/A" may have been typed.
+        if errors and self.table.table.format == "XLSX":
+            raise BadRow(f"{errors[0]}. Correct its formula.")
+        remarks = {*converter.remarks, *errors}
+        if "answer" in self._templates and self._templates["answer"].joins_a_list(cells):
+            remarks.add("The answer template joins a list with commas, and does not keep it as JSON")
+        if self._mapping.train_on == "last_answer" and self._kind == "conversation":
+            example["messages"] = _with_last_answer_only(example["messages"])
+        unused = self._usage.add(row.number, cells, used | _repeated_in(example, cells), remarks)
+        # Rewards are given every column.
+        return Example(row.number, example, () if "columns" in example else unused)
+
+
+def _with_last_answer_only(messages: list[Message]) -> list[Message]:
+    last = max(place for place, message in enumerate(messages) if is_answer(message))
+    return as_context(messages[:last]) + messages[last:]
+
+
+def _repeated_in(example: dict[str, Any], cells: Cells) -> set[str]:
+    """Columns that only repeat a turn, as `prompt` often does beside `messages`."""
+    turns = [turn["content"] for turn in example.get("messages") or example.get("prompt") or ()]
+    return {column for column, value in cells.items() if value and value in turns}
+
+
+def table_layout(table: TableFolder) -> Layout | None:
+    """The table's layout, or None if the user has to give templates."""
+    return recognise(table.table.columns, table.page(0, SAMPLE_ROWS))
+
+
+def nothing_usable(reasons: Counter[str], advice: str) -> InputError:
+    causes = " ".join(
+        f"{count:,} {'row' if count == 1 else 'rows'}: {reason}" for reason, count in reasons.most_common(3)
+    )
+    return InputError(f"No usable rows. {causes} {advice}")
+
+
+FIX_THE_ROWS = "Correct the rows, choose other columns with templates, or set `task: text` for plain text."
+
+
+@dataclass(frozen=True)
+class ExamplePreview:
+    # True if the table needs no templates.
+    recognised: bool
+    # Templates to start from, if it does and there is a safe guess.
+    proposal: Mapping | None
+    # How the columns are read, in words, and the task that follows: a `TaskName`.
+    layout: str | None = None
+    task: str | None = None
+    examples: list[Example] = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
+    # Why the mapping cannot be used, and the setting to change.
+    error: str | None = None
+    error_field: str | None = None
+    # Such as the columns that are not used, from the table's first rows.
+    notes: list[str] = field(default_factory=list)
+
+
+def preview(table: TableFolder, mapping: Mapping, limit: int = 5) -> ExamplePreview:
+    """The first examples under a mapping, quickly enough to follow typing. A mistake is in the result."""
+    wants_prompts = task_named(mapping.task).example_kind == "prompt"
+    has_prompts = wants_prompts and "prompt" in prompts_layout(table.table.columns).parts
+    recognised = bool(table_layout(table) or has_prompts)
+    guess = Mapping() if recognised else propose(table.page(0, SAMPLE_ROWS))
+    proposal = guess if guess.prompt else None
+    try:
+        mapper = Mapper(table, mapping)
+    except MappingError as error:
+        return ExamplePreview(recognised, proposal, error=str(error), error_field=error.field)
+    examples: list[Example] = []
+    skipped: list[Skip] = []
+    for item in mapper:
+        if isinstance(item, Example):
+            examples.append(item)
+        else:
+            skipped.append(item)
+        if len(examples) >= max(limit, PREVIEW_ROWS) or len(skipped) >= 2000:
+            break
+    problem = None
+    if not examples and len(skipped) == table.table.rows + table.table.unreadable:
+        problem = str(nothing_usable(Counter(skip.reason for skip in skipped), FIX_THE_ROWS))
+    notes = mapper.notes()
+    if notes and (read := len(examples) + len(skipped)) < table.table.rows + table.table.unreadable:
+        notes.append(f"These notes go by the first {read:,} rows. The audit covers them all.")
+    return ExamplePreview(
+        recognised,
+        proposal,
+        mapper.describe(),
+        mapper.task,
+        examples[:limit],
+        skipped[:limit],
+        problem,
+        notes=notes,
+    )
+
+
+def read_file(file: Path, mapping: Mapping, tell: Tell | None = None) -> Iterator[Example | Skip]:
+    """Every row of a file, in order. A file with nothing usable is refused before the first is given.
+
+    The reader's notes are told before the rows, and the mapper's after them.
+    """
+    tell = tell or (lambda note: None)
+    with tempfile.TemporaryDirectory(prefix="tuneloft-") as scratch:
+        for note in import_file(file, Path(scratch) / "table").notes:
+            tell(note)
+        mapper = Mapper(TableFolder(Path(scratch) / "table"), mapping)
+        items = iter(mapper)
+        leading: list[Skip] = []
+        for item in items:
+            if isinstance(item, Example):
+                yield from chain(leading, [item], items)
+                break
+            leading.append(item)
+        else:
+            raise nothing_usable(Counter(skip.reason for skip in leading), FIX_THE_ROWS)
+        for note in mapper.notes():
+            tell(note)
+
+
+def write_document(file: Path, mapping: Mapping, out: IO[str], tell: Tell | None = None) -> None:
+    """Stream `{"examples": [...], "skipped": [...], "notes": [...]}`, unless the file is refused."""
+    skipped, notes = [], list[str]()
+
+    def keep(note: str) -> None:
+        notes.append(note)
+        if tell:
+            tell(note)
+
+    separator = '{"examples": [\n'
+    for item in read_file(file, mapping, keep):
+        if isinstance(item, Skip):
+            skipped.append(asdict(item))
+        else:
+            out.write(separator + json.dumps(item.data))
+            separator = ",\n"
+    out.write(f'\n], "skipped": {json.dumps(skipped)}, "notes": {json.dumps(notes)}}}\n')

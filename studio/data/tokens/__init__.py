@@ -1,0 +1,1 @@
+"""Examples become token ids with a loss mask."""

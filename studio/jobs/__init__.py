@@ -1,1 +1,0 @@
-"""The queue: starts workers and follows what they report."""

@@ -1,0 +1,1 @@
+"""Base models: the suggested list, finding one, and its shape."""

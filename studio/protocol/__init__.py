@@ -1,0 +1,1 @@
+"""What crosses the job folder, between the studio and a worker."""

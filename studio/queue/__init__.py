@@ -1,0 +1,1 @@
+"""Starts workers, and follows what they report. Start at `dispatcher.py`."""

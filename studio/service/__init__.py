@@ -1,0 +1,1 @@
+"""The operations that pages, routes and commands call."""

@@ -1,0 +1,179 @@
+"""Adding, finding and deleting datasets. Adding returns at once; an import job then reads the file."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+import httpx
+from sqlmodel import Session, col, select
+
+from ..data.content_ids import id_of, id_of_file
+from ..data.samples import find_sample
+from ..errors import InputError
+from ..files import as_text
+from ..models.catalog import HUB_ID
+from ..queue import kinds, states
+from ..store.database import Store, table_folder
+from ..store.tables import Dataset, Status
+from . import records
+from .removals import Removals
+
+LOOKS_LIKE_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|xlsx?|parquet|txt|md|gz|zip)|[./].*", re.IGNORECASE)
+LOOKS_LIKE_ID = re.compile(r"[0-9a-f]{12}")
+HUB_SECONDS = 10
+
+
+def add_dataset(store: Store, source: str, config: str | None = None, split: str | None = None) -> Dataset:
+    """The dataset that a recipe's `dataset:` names: an id, `sample:NAME`, a path or a Hub id."""
+    config, split = config and as_text(config), split and as_text(split)
+    with store.read() as session:
+        known = session.get(Dataset, as_text(source))
+    if known and (known.active or known.status == Status.finished):
+        return _part_of(store, known, config, split)
+    if known or LOOKS_LIKE_ID.fullmatch(source):
+        raise InputError(f"The dataset {source} is not in this studio. Add its file again.")
+    sample = find_sample(source)
+    if path := sample.path if sample else existing_path(source):
+        _check_is_whole(path.name, split)
+        return _add_file(store, path)
+    if LOOKS_LIKE_FILE.fullmatch(source) or not HUB_ID.fullmatch(source):
+        raise InputError(f"There is no file {source}. Check the path, or give a Hub id such as owner/name.")
+    return _add_from_hub(store, source, config, split)
+
+
+def _part_of(store: Store, known: Dataset, config: str | None, split: str | None) -> Dataset:
+    """A Hub dataset's id with another config or split means that part of the same commit."""
+    wanted = config or known.hub_config, split or known.hub_split
+    if not known.from_hub:
+        _check_is_whole(known.name, split)
+    elif wanted != (known.hub_config, known.hub_split):
+        return _add_from_hub(store, known.source, *wanted, known.hub_revision)
+    return known
+
+
+def _check_is_whole(name: str, split: str | None) -> None:
+    if split and "[" in split:
+        raise InputError(
+            f"{name} is a file, and {split} takes a part only of a Hub dataset. "
+            "Leave the split out, and give a file with just the rows that you want."
+        )
+
+
+def existing_path(text: str) -> Path | None:
+    """Absolute, because a worker has a working directory of its own."""
+    try:
+        return Path(text).expanduser().resolve(strict=True)
+    except (OSError, ValueError, RuntimeError):
+        return None
+
+
+def upload_dataset(store: Store, filename: str, content: BinaryIO) -> Dataset:
+    return _add_copy(store, _plain_name(filename), content)
+
+
+def _add_file(store: Store, path: Path) -> Dataset:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Name the data file itself, such as train.jsonl.")
+    id = id_of_file(path)
+    with store.read() as session:
+        known = session.get(Dataset, _id_beyond_doubt(session, id))
+    if known and _is_usable(store, known):
+        return known
+    with path.open("rb") as content:
+        return _add_copy(store, _plain_name(as_text(path.name)), content, as_text(str(path)))
+
+
+def _add_copy(store: Store, name: str, content: BinaryIO, source: str | None = None) -> Dataset:
+    """The id and the rows both come from one private copy, whatever becomes of the original."""
+    with tempfile.TemporaryDirectory(dir=store.home.jobs, prefix="upload-") as scratch:
+        path = Path(scratch, name)
+        with path.open("wb") as file:
+            shutil.copyfileobj(content, file, 2**20)
+        id = id_of_file(path)
+        with store.write() as session:
+            wanted = Dataset(id=_id_beyond_doubt(session, id), name=name, source="")
+            kept = kinds.copy_of(store, wanted)
+            wanted.source = source or str(kept)
+            if (known := session.get(Dataset, wanted.id)) and _is_usable(store, known):
+                return known
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(kept)
+            return _enqueue(store, session, wanted)
+
+
+def _id_beyond_doubt(session: Session, id: str) -> str:
+    """One that may hold another file's rows keeps them, since runs were trained on them."""
+    known = session.get(Dataset, id)
+    return id_of(id) if known and known.caveat else id
+
+
+def _plain_name(filename: str) -> str:
+    """The last part of what the client calls the file, short enough for any file system."""
+    name = "".join(filter(str.isprintable, re.split(r"[/\\]", filename)[-1]))
+    return name.encode()[-200:].decode(errors="ignore").strip(". ") or "upload"
+
+
+def _add_from_hub(
+    store: Store, hub_id: str, config: str | None, split: str | None, commit: str | None = None
+) -> Dataset:
+    commit = commit or _newest_commit(store, hub_id)
+    part = {"from_hub": True, "source": hub_id, "hub_config": config, "hub_split": split}
+    id = id_of(hub_id, config, split, commit) if commit else id_of(hub_id, config, split)
+    with store.write() as session:
+        if commit is None:
+            copies = select(Dataset).filter_by(**part, status=Status.finished)
+            if copy := session.exec(copies.order_by(col(Dataset.ended_at).desc())).first():
+                copy.caveat = (
+                    f"The Hub did not give {hub_id} when it was last asked, so the rows that were read on "
+                    f"{copy.created_at:%Y-%m-%d} are used. It may have changed since."
+                )
+                return copy
+        if (known := session.get(Dataset, id)) and _is_usable(store, known):
+            known.caveat = None
+            return known
+        wanted = Dataset.model_validate({**part, "id": id, "name": hub_id, "hub_revision": commit})
+        return _enqueue(store, session, wanted)
+
+
+def _newest_commit(store: Store, hub_id: str) -> str | None:
+    """None if the Hub does not say. The import job then finds out why, and what to do."""
+    from huggingface_hub import HfApi, errors
+
+    try:
+        api = HfApi(token=store.home.hub_token() or None)
+        return api.dataset_info(hub_id, timeout=HUB_SECONDS).sha
+    except (httpx.HTTPError, errors.OfflineModeIsEnabled, ValueError):
+        return None
+
+
+def _is_usable(store: Store, dataset: Dataset) -> bool:
+    has_rows = dataset.table is not None and (table_folder(store, dataset.id) / "table.json").exists()
+    return dataset.active or (dataset.status == Status.finished and has_rows)
+
+
+def _enqueue(store: Store, session: Session, wanted: Dataset) -> Dataset:
+    dataset = session.get(Dataset, wanted.id) or wanted
+    dataset.name, dataset.source, dataset.table = wanted.name, wanted.source, None
+    # Nothing vouches for rows that are there already, as after a lost database.
+    shutil.rmtree(table_folder(store, dataset.id), ignore_errors=True)
+    states.enqueue(session, dataset)
+    return dataset
+
+
+def list_datasets(store: Store) -> list[Dataset]:
+    """Newest first, without those whose import did not succeed."""
+    usable = col(Dataset.status).not_in([Status.failed, Status.stopped])
+    with store.read() as session:
+        return list(session.exec(select(Dataset).where(usable).order_by(col(Dataset.created_at).desc())))
+
+
+def delete_dataset(store: Store, id: str) -> None:
+    with store.write() as session:
+        dataset = kinds.find(session, Dataset, id)
+        Removals(store, session).of_dataset(dataset).check()
+        records.forget(session, dataset)
+        # Inside the transaction, because adding the same file again gives the same folders.
+        shutil.rmtree(table_folder(store, id), ignore_errors=True)
+        shutil.rmtree(store.folder(dataset).path, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""An engine turns a step's rows into gradients. Start at `interface.py`."""

@@ -1,0 +1,58 @@
+"""What the trainer asks of an engine: gradients for a step's rows, and scores for any rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+IGNORED = -100
+
+# cuDNN plans its attention afresh for each new length, which takes longer than a token or a small batch.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+class UnsuitableError(Exception):
+    """Why this model cannot take the tuned path."""
+
+
+class TokenRow(NamedTuple):
+    ids: NDArray[Any]
+    # True where the token is to be predicted. The first never is: nothing comes before it.
+    mask: NDArray[Any]
+    # DPO and GRPO: how much each trained token's loss counts. Negative to make the token less likely.
+    weights: Any = None
+
+    @property
+    def trained(self) -> int:
+        return int(np.count_nonzero(self.mask[1:]))
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        return np.where(self.mask, self.ids.astype(np.int64), IGNORED)
+
+
+@dataclass(frozen=True)
+class MemoryLimits:
+    """The two ways to trade speed for memory. Neither changes a gradient."""
+
+    token_budget: int
+    checkpointed_layers: int
+
+
+class Engine(Protocol):
+    def accumulate(self, rows: Sequence[TokenRow], step: int, divisor: float) -> torch.Tensor:
+        """Set each `.grad` from these rows' summed loss over `divisor`, and return that loss."""
+
+    def gradients(self) -> list[torch.Tensor]:
+        """What `accumulate` has set, laid out alike on every rank."""
+
+    def log_probabilities(self, rows: Sequence[TokenRow]) -> list[torch.Tensor]:
+        """Of each row's trained tokens, on the CPU. Like weighted losses, they are at GRPO's temperature."""
+
+
+def summed_losses(engine: Engine, rows: Sequence[TokenRow]) -> list[float]:
+    """Of each row's trained tokens. Every held-out loss, in training and in a verdict, is made of these."""
+    return [-scores.sum().item() for scores in engine.log_probabilities(rows)]

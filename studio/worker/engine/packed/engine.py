@@ -1,0 +1,174 @@
+"""The tuned engine: embeds a batch, runs the packed decoder, and scores only the trained tokens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....planning.costs import HEAD_LOGITS
+from ....planning.steps import round_up, split_packed
+from ..interface import MemoryLimits, TokenRow, UnsuitableError
+from . import kernels
+from .decoder import decoder_for
+from .gradients import Gradients
+from .head import Head
+from .packing import Packed, pack
+from .passes import Passes, ReplayedPasses, to_device
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the engine must be ready for."""
+
+    # Row lengths of the calls to expect. Others still work, with more padding.
+    expected: Sequence[Sequence[int]]
+    longest_row: int
+    most_rows: int
+    dropout: float
+    temperature: float
+    seed: int
+    compile: bool
+
+
+class PackedEngine:
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        limits: MemoryLimits,
+        workload: Workload,
+        loss_scale: Callable[[], Tensor],
+    ) -> None:
+        self._device, self._dtype, self._budget = model.device, dtype, limits.token_budget
+        self._workload, self._loss_scale = workload, loss_scale
+        self._embedding = model.get_input_embeddings()
+        self._trains_embedding = any(weight.requires_grad for weight in self._embedding.parameters())
+        config = model.config.get_text_config()
+        self._head_tokens = max(2, HEAD_LOGITS // config.vocab_size)
+        run = kernels.Kernels(workload.compile)
+        self._head = Head(model, dtype, run)
+        self._gradients = Gradients(model, dtype)
+
+        longest, largest = round_up(workload.longest_row), round_up(self._budget)
+        dropout = torch.Generator().manual_seed(workload.seed) if workload.dropout else None
+        decoder = decoder_for(
+            model, dtype, self._gradients, run, longest, limits.checkpointed_layers, dropout
+        )
+        if not self._gradients.covers_every_adapter:
+            raise UnsuitableError("some adapters sit outside the attention and MLP projections")
+        blank = torch.zeros(largest, config.hidden_size, dtype=dtype, device=self._device)
+        kind = ReplayedPasses if self._device.type == "cuda" else Passes
+        self._passes = kind(decoder, self._gradients, blank, workload.most_rows, longest)
+
+        if isinstance(self._passes, ReplayedPasses):
+            sizes = {largest} | {
+                round_up(sum(lengths[row] for row in group))
+                for lengths in workload.expected
+                for group in split_packed(lengths, self._budget)
+            }
+            filler = [TokenRow(np.zeros(1, np.int64), np.zeros(1, bool))]
+            self._gradients.reset()
+            self._passes.capture(
+                pack(filler, [np.zeros(1, np.int32)], size, longest) for size in sorted(sizes, reverse=True)
+            )
+
+    def accumulate(self, rows: Sequence[TokenRow], step: int, divisor: float) -> Tensor:
+        return self.differentiate(rows, divisor, self._loss_scale(), self._workload.dropout, step)
+
+    def gradients(self) -> list[Tensor]:
+        return [self._gradients.whole]
+
+    def differentiate(
+        self,
+        rows: Sequence[TokenRow],
+        divisor: float,
+        loss_scale: Tensor,
+        dropout: float = 0.0,
+        step: int = 0,
+    ) -> Tensor:
+        self._gradients.refresh_copies()
+        total = torch.zeros((), device=self._device)
+        if not rows:
+            self._gradients.reset()
+        for order, (_, batch) in enumerate(self._batches(rows, step if dropout else None)):
+            embedded, hidden = self._forward(batch, dropout)
+            if order == 0:
+                # Only now, so that the GPU is already at work.
+                self._gradients.reset()
+            positions = to_device(batch.predicting, self._device)
+            hidden_gradients = []
+            for piece, targets, weights in self._pieces(hidden[positions], batch):
+                piece.requires_grad_()
+                loss = (
+                    self._head.cross_entropy(piece, targets)
+                    if weights is None
+                    else -self._scores(piece, targets) @ weights
+                )
+                loss.backward(loss_scale / divisor)
+                total += loss.detach()
+                assert piece.grad is not None
+                hidden_gradients.append(piece.grad)
+            gradient = self._passes.backward(positions, torch.cat(hidden_gradients))
+            if self._trains_embedding:
+                embedded.backward(gradient.to(embedded.dtype))
+        return total / divisor
+
+    @torch.no_grad()
+    def log_probabilities(self, rows: Sequence[TokenRow]) -> list[Tensor]:
+        self._gradients.refresh_copies()
+        found: dict[int, Tensor] = {}
+        for group, batch in self._batches(rows):
+            pieces = self._pieces(self._predicting_states(batch), batch)
+            scores = torch.cat([self._scores(piece, targets) for piece, targets, _ in pieces]).cpu()
+            found.update(zip(group, scores.split([rows[place].trained for place in group]), strict=True))
+        return [found[place] for place in range(len(rows))]
+
+    @torch.no_grad()
+    def hidden_states(self, rows: Sequence[TokenRow]) -> list[Tensor]:
+        """Each row's final hidden states, from one batch of them all."""
+        self._gradients.refresh_copies()
+        batch = self._pack(rows, [np.zeros(len(row.ids), np.int32) for row in rows])
+        lengths = [len(row.ids) for row in rows]
+        return list(self._forward(batch)[1][: sum(lengths)].clone().split(lengths))
+
+    def _batches(
+        self, rows: Sequence[TokenRow], dropout_step: int | None = None
+    ) -> Iterator[tuple[list[int], Packed]]:
+        """With the places of their rows."""
+        lengths = [len(row.ids) for row in rows]
+        keys = np.zeros(sum(lengths), np.int32)
+        if dropout_step is not None:
+            random = np.random.default_rng([self._workload.seed, dropout_step, 1])
+            keys = random.integers(-(2**31), 2**31, len(keys), dtype=np.int32)
+        row_keys = np.split(keys, np.cumsum(lengths)[:-1])
+        for group in split_packed(lengths, self._budget):
+            yield group, self._pack([rows[place] for place in group], [row_keys[place] for place in group])
+
+    def _pack(self, rows: Sequence[TokenRow], keys: Sequence[Any]) -> Packed:
+        return pack(
+            rows, keys, self._passes.size_for(sum(len(row.ids) for row in rows)), self._passes.longest
+        )
+
+    def _forward(self, batch: Packed, dropout: float = 0.0) -> tuple[Tensor, Tensor]:
+        embedded = self._embedding(to_device(batch.ids, self._device))
+        return embedded, self._passes.forward(batch, embedded, dropout)
+
+    def _predicting_states(self, batch: Packed) -> Tensor:
+        return self._forward(batch)[1][to_device(batch.predicting, self._device)]
+
+    def _pieces(self, hidden: Tensor, batch: Packed) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """Hidden states, targets and weights, few enough at a time for their logits to fit."""
+        count = ceil(len(hidden) / self._head_tokens)
+        targets = to_device(batch.targets, self._device).tensor_split(count)
+        weights = (
+            None if batch.weights is None else to_device(batch.weights, self._device).tensor_split(count)
+        )
+        for n, piece in enumerate(hidden.tensor_split(count)):
+            yield piece.detach(), targets[n].clone(), weights[n] if weights else None
+
+    def _scores(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return self._head.log_probabilities(hidden, targets, self._workload.temperature)

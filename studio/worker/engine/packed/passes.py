@@ -1,0 +1,137 @@
+"""The decoder's forward and backward passes between fixed buffers, replayed from CUDA graphs on a GPU.
+
+A step is thousands of small kernels, and Python cannot launch them as fast as a GPU runs them.
+The embedding and the head stay outside the graphs: the head sees only trained tokens, whose number varies.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from functools import cache
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .decoder import PackedDecoder
+from .gradients import Gradients
+from .packing import Packed, PackedContext
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """From pinned memory, so that the host does not wait for the GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+@cache
+def capture_stream() -> torch.cuda.Stream:
+    """One for all graphs: cuBLAS keeps a workspace for each stream that it meets, and never frees it."""
+    return torch.cuda.Stream()
+
+
+def warming_up() -> AbstractContextManager[object]:
+    """For a trial before a capture, during which compiling and first-use set-up cannot happen."""
+    capture_stream().wait_stream(torch.cuda.current_stream())
+    return torch.cuda.stream(capture_stream())
+
+
+class Passes:
+    """Runs the decoder as it comes, for any number of tokens."""
+
+    def __init__(
+        self, decoder: PackedDecoder, gradients: Gradients, blank: Tensor, most_rows: int, longest: int
+    ) -> None:
+        """`blank` is zeros of [most tokens, hidden width], on the device and in the working precision."""
+        self._decoder, self._gradients, self.longest = decoder, gradients, longest
+        self._embedded, self._hidden, self._gradient = blank, blank.clone(), blank.clone()
+        self._positions = blank.new_zeros(len(blank), dtype=torch.int64)
+        self._ids = torch.zeros_like(self._positions)
+        self._keys = blank.new_zeros(len(blank), 1, dtype=torch.int32)
+        self._bounds = blank.new_zeros(most_rows + ceil(len(blank) / longest) + 1, dtype=torch.int32)
+        self._dropout_rate = blank.new_zeros((), dtype=torch.float32)
+        self._size = 0
+        self._pending: tuple[Tensor, Tensor] | None = None
+
+    def size_for(self, tokens: int) -> int:
+        return tokens
+
+    def forward(self, batch: Packed, embedded: Tensor, dropout_rate: float) -> Tensor:
+        """The final hidden states, which hold until the next call."""
+        self._load(batch, dropout_rate)
+        self._embedded[: self._size].copy_(embedded.detach())
+        self._forward()
+        return self._hidden[: self._size]
+
+    def backward(self, positions: Tensor, gradient: Tensor) -> Tensor:
+        """From the gradient of the hidden states at some positions, to that of trained embeddings."""
+        self._gradient[: self._size].zero_().index_copy_(0, positions, gradient)
+        self._backward()
+        return self._gradient[: self._size]
+
+    def _load(self, batch: Packed, dropout_rate: float) -> None:
+        self._size, device = len(batch.ids), self._embedded.device
+        # Spare places repeat the end, which makes them empty rows.
+        bounds = np.pad(
+            np.array(batch.bounds, np.int32), (0, len(self._bounds) - len(batch.bounds)), mode="edge"
+        )
+        self._bounds.copy_(to_device(bounds, device))
+        self._positions[: self._size].copy_(to_device(batch.positions, device))
+        self._ids[: self._size].copy_(to_device(batch.ids, device))
+        self._keys[: self._size, 0].copy_(to_device(batch.keys, device))
+        self._dropout_rate.fill_(dropout_rate)
+
+    def _forward(self) -> None:
+        size, self._pending = self._size, None
+        longest = min(self.longest, size)
+        layout = PackedContext(
+            self._positions[:size], self._keys[:size], self._bounds, longest, self._dropout_rate
+        )
+        embedded = self._embedded[:size].detach().requires_grad_()
+        hidden = self._decoder(embedded, layout, self._ids[:size])
+        self._hidden[:size].copy_(hidden.detach())
+        self._pending = embedded, hidden
+
+    def _backward(self) -> None:
+        assert self._pending is not None
+        (embedded, hidden), self._pending = self._pending, None
+        # A copy, because compiled kernels may reuse an incoming gradient's memory.
+        hidden.backward(self._gradient[: self._size].clone())
+        if embedded.grad is not None:
+            self._gradient[: self._size].copy_(embedded.grad)
+        self._gradients.add_batch()
+
+
+class ReplayedPasses(Passes):
+    """Has a pair of graphs for each of a few sizes, and pads a batch to the next."""
+
+    def capture(self, batches: Iterable[Packed]) -> None:
+        """One batch of each size, largest first, so that the others fit in the memory it leaves."""
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.cuda.CUDAGraph]] = {}
+        pool, stream = torch.cuda.graph_pool_handle(), capture_stream()
+        for batch in batches:
+            self._load(batch, 0.0)
+            if not self._graphs:
+                with warming_up():
+                    super()._forward()
+                    super()._backward()
+            forward, backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+            with torch.compiler.set_stance("eager_on_recompile"):
+                with torch.cuda.graph(forward, pool=pool, stream=stream):
+                    super()._forward()
+                with torch.cuda.graph(backward, pool=pool, stream=stream):
+                    super()._backward()
+            self._graphs[self._size] = forward, backward
+        self._sizes = sorted(self._graphs)
+
+    def size_for(self, tokens: int) -> int:
+        return self._sizes[bisect_left(self._sizes, tokens)]
+
+    def _forward(self) -> None:
+        self._graphs[self._size][0].replay()
+
+    def _backward(self) -> None:
+        self._graphs[self._size][1].replay()

@@ -1,0 +1,98 @@
+"""Chooses the engine, and keeps it running: out of memory, it asks for less and tries the same work again."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import torch
+
+from ...errors import TuneloftError
+from ...planning.plan import Note
+from ...protocol.events import EngineEvent
+from ...protocol.job_folder import JobFolder
+from ..model.memory import Result, free_memory, out_of_memory_means, retry_with_less
+from ..reporting import tell
+from .interface import Engine, MemoryLimits, UnsuitableError
+
+# Builds an engine within limits, tries its largest batch, and says what it found.
+Builder = Callable[[MemoryLimits], tuple[Engine, str]]
+
+
+class EngineSupervisor:
+    def __init__(
+        self,
+        folder: JobFolder,
+        limits: MemoryLimits,
+        floor: MemoryLimits,
+        tuned: Builder | None,
+        stock: Builder,
+        sharded: bool,
+    ) -> None:
+        """`floor` is the least memory that can be asked for: the longest row, and every layer recomputed."""
+        self._folder, self._limits, self._floor = folder, limits, floor
+        self._tuned, self._stock, self._sharded = tuned, stock, sharded
+        self._refusal = self.description = ""
+        self._engine: Engine | None = None
+
+    def run(self, work: Callable[[Engine], Result]) -> Result:
+        def attempt() -> Result:
+            self._engine = self._engine or self._start()
+            return work(self._engine)
+
+        with out_of_memory_means(
+            f"Out of memory even with one row of {self._floor.token_budget:,} tokens and every layer "
+            "recomputed. Close other programs that use the GPU and resume, or clone the run with QLoRA or a "
+            "lower max_length."
+        ):
+            return retry_with_less(attempt, self._ask_for_less)
+
+    def release(self) -> None:
+        self._engine = None
+        free_memory()
+
+    def _start(self) -> Engine:
+        if self._tuned:
+            try:
+                return self._announce("tuned", *self._tuned(self._limits))
+            except torch.OutOfMemoryError:
+                raise
+            except UnsuitableError as error:
+                reason = str(error)
+            except Exception as error:  # A kernel that this card or this build lacks, for one.
+                traceback.print_exc()
+                reason = f"it failed to start ({type(error).__name__}: {str(error).strip()[:200]})"
+            self._tuned, self._refusal = None, f"The tuned path is not used: {reason}."
+            tell(self._folder, Note(text=f"{self._refusal} Unsloth's slower stock path is.", level="warning"))
+            self.release()
+        engine, reason = self._stock(self._limits)
+        return self._announce("stock", engine, self._refusal or reason)
+
+    def _announce(self, name: Literal["tuned", "stock"], engine: Engine, reason: str) -> Engine:
+        budget, layers = self._limits.token_budget, self._limits.checkpointed_layers
+        self.description = f"{name} path, {budget:,} tokens at a time, {layers} layers recomputed"
+        print(f"Engine: {self.description}. {reason}", flush=True)
+        self._folder.append(EngineEvent(name=name, reason=reason, **vars(self._limits)))
+        return engine
+
+    def _ask_for_less(self) -> bool:
+        limits, floor, self._engine = self._limits, self._floor, None
+        if self._sharded:
+            less = {"token_budget": floor.token_budget, "checkpointed_layers": floor.checkpointed_layers}
+            tell(self._folder, Note(text="These settings need the least memory.", level="warning", fix=less))
+            raise TuneloftError(
+                "Out of memory. The other GPUs are in the middle of the same pass, so it cannot be tried "
+                f"again. Clone the run with token_budget: {floor.token_budget}, or with more GPUs."
+            )
+        if limits.token_budget > floor.token_budget:
+            self._limits = replace(limits, token_budget=max(floor.token_budget, limits.token_budget * 2 // 3))
+            change = f"{self._limits.token_budget:,} tokens at a time"
+        elif limits.checkpointed_layers < floor.checkpointed_layers:
+            layers = floor.checkpointed_layers
+            more = min(layers, limits.checkpointed_layers + max(1, layers // 4)) if self._tuned else layers
+            self._limits = replace(limits, checkpointed_layers=more)
+            change = f"{more} of {layers} layers recomputed"
+        else:
+            return False
+        tell(self._folder, Note(text=f"Out of memory: going on with {change}. The result is the same."))
+        return True

@@ -1,0 +1,1 @@
+"""Merging, converting and checking what is downloaded."""

@@ -1,0 +1,1 @@
+"""Writing tokens: for GRPO, verdicts and the playground."""

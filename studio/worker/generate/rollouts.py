@@ -1,0 +1,42 @@
+"""A GRPO prompt as it is stored, and what the rewards give the model's answers to it."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, Self
+
+from ...data.records import Records
+from ...grading.scorer import Scorer
+from ...protocol.rewards import SourcePrompt
+from ...recipe.reward import Score
+
+
+class Request(SourcePrompt):
+    columns: dict[str, Any]
+
+    @classmethod
+    def read(cls, records: Records, place: int) -> Self:
+        [(row, record)] = records.page(place, 1)
+        return cls(row=row, **record)
+
+
+def text_of(tokenizer: Any, ids: Sequence[int], stop_ids: Collection[int] = ()) -> str:
+    """Special tokens stay, but for the one that ends it: they may be what the run teaches."""
+    written = ids[:-1] if ids and ids[-1] in stop_ids else ids
+    return str(tokenizer.backend_tokenizer.decode(written, skip_special_tokens=False)).strip()
+
+
+def judge_answers(
+    scorer: Scorer, requests: Sequence[Request], texts: list[str], ids: list[list[int]] | None, seed: int
+) -> list[dict[str, Score]]:
+    """For each answer, every reward's score by name."""
+    names = dict.fromkeys(name for request in requests for name in request.columns)
+    columns = {name: [request.columns.get(name) for request in requests] for name in names}
+    columns["answer"] = [request.answer for request in requests]
+    scores = scorer.judge([request.messages for request in requests], texts, ids, columns, seed)
+    return [dict(zip(scores, given, strict=True)) for given in zip(*scores.values(), strict=True)]
+
+
+def score_answers(
+    scorer: Scorer, requests: Sequence[Request], texts: list[str], ids: list[list[int]], seed: int
+) -> list[dict[str, float | None]]:
+    judged = judge_answers(scorer, requests, texts, ids, seed)
+    return [{name: score.value for name, score in scores.items()} for scores in judged]

@@ -1,0 +1,67 @@
+"""Answers to one prompt from the model that a recipe would start with, loaded as training loads it."""
+
+from typing import NamedTuple
+
+from ..model.loading import load_model, restore_weights  # isort: skip (Unsloth is first)
+
+from transformers import AutoTokenizer
+
+from ...data.examples.mapper import Example
+from ...data.examples.messages import BadRow
+from ...data.tokens.chat_template import ChatTemplate
+from ...errors import InputError
+from ...protocol.job_folder import JobFolder
+from ...protocol.manifest import inherited_adapter
+from ...protocol.specs import PrepareSpec, TrialSpec
+from ..jobs import prepare
+from ..model.memory import out_of_memory_means
+from ..model.precision import DTYPES
+from ..reporting import announce, progress_reporter
+from .generator import Generator, Sampling, stop_ids_of
+from .rollouts import text_of
+
+
+class Samples(NamedTuple):
+    texts: list[str]
+    ids: list[list[int]]
+    notes: list[str]
+
+
+@out_of_memory_means(
+    "The GPU ran out of memory. Lower num_generations or max_completion_length, or use QLoRA."
+)
+def write_samples(spec: TrialSpec, example: Example, folder: JobFolder) -> Samples:
+    recipe = spec.recipe.model_copy(update={"processes": 1, "parallelism": "auto", "cluster": None})
+    prepared = prepare.run(PrepareSpec(recipe=recipe, table=spec.table, for_training=True), folder)
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder.data / "tokenizer", trust_remote_code=recipe.trust_remote_code
+    )
+    try:
+        asked = ChatTemplate(tokenizer).request(example.data["messages"], example.data.get("tools"))
+    except BadRow as refusal:
+        raise InputError(f"Row {example.row:,}: {refusal} Choose another row.") from None
+    prompt = tokenizer.encode(asked, add_special_tokens=False)
+    if len(prompt) > prepared.audit.max_length:
+        raise InputError(f"Row {example.row:,} is longer than max_length. Choose another row, or raise that.")
+
+    announce(folder, f"Loading {prepared.model.name}")
+    inherited = inherited_adapter(recipe, folder)
+    model = load_model(recipe, prepared, inherited.token_ids if inherited else prepared.audit.new_token_ids)
+    if inherited:
+        restore_weights(model, folder.start)
+
+    stops, notes = stop_ids_of(model, prepared.audit.stop_token_ids), list[str]()
+    generator = Generator(model, DTYPES[prepared.plan.execution.precision], stops, notes.append)
+    answers: list[list[int]] = [[] for _ in range(recipe.num_generations)]
+    limit, progress = recipe.max_completion_length, progress_reporter(folder)
+    steps = generator.stream([prompt] * len(answers), limit, Sampling(recipe.temperature))
+    for done, tokens in enumerate(steps, start=1):
+        progress("Writing samples", done, limit)
+        for place, token in tokens.items():
+            answers[place].append(token)
+
+    if cut_off := sum(ids[-1] not in stops for ids in answers):
+        notes.append(
+            f"{cut_off} of the {len(answers)} samples were cut off at the answer length, {limit:,} tokens."
+        )
+    return Samples([text_of(tokenizer, ids, stops) for ids in answers], answers, notes)

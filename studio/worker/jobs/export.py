@@ -1,0 +1,150 @@
+"""The export job: write the files, then have a fresh process load and check them."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from ...errors import InputError, TuneloftError
+from ...files import bytes_in, write_whole
+from ...models.bases import base_folder, difference, doubt_about, small_files_of
+from ...models.llama_cpp import require_llama_cpp
+from ...protocol.job_folder import JobFolder
+from ...protocol.manifest import Manifest
+from ...protocol.results import REPORT_FILE, UNCHECKED_STATUS, Check, Checked, ExportReport
+from ...protocol.specs import ExportFormat, ExportSpec, Progress
+from ...units import size
+from ..export.llama_server import ServerKilled
+from ..export.model_card import model_card
+from ..export.support import supported_exports
+from ..export.writing import write_export
+from ..reporting import announce, progress_reporter
+
+SMALL_FILES_BYTES = 64 * 2**20
+NO_GPUS = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"], "")
+
+
+def run(spec: ExportSpec, folder: JobFolder) -> ExportReport:
+    manifest, out, work = Manifest.load(spec.source), folder.result, folder.path / "work"
+    (folder.path / REPORT_FILE).unlink(missing_ok=True)
+    for earlier in (out, work):
+        shutil.rmtree(earlier, ignore_errors=True)
+        earlier.mkdir()
+    try:
+        is_adapter = spec.format == "adapter" and manifest.method != "full"
+        checked = (_export_adapter if is_adapter else _export_whole)(spec, manifest, folder, work)
+    except BaseException:
+        shutil.rmtree(out)  # Half a model is of no use, and may be what filled the disk.
+        raise
+    finally:
+        shutil.rmtree(work)
+    report = ExportReport(
+        format=spec.format,
+        verified=not checked.unchecked and all(check.passed for check in checked.checks),
+        checks=checked.checks,
+        unchecked=checked.unchecked,
+        size_bytes=bytes_in(out),
+        quantisation=spec.quantisation if spec.format == "gguf" else None,
+        step=manifest.step,
+        notes=_notes(manifest, spec.format),
+    )
+    write_whole(folder.path / REPORT_FILE, report)
+    return report
+
+
+def _export_adapter(spec: ExportSpec, manifest: Manifest, folder: JobFolder, work: Path) -> Checked:
+    """Only the check needs the base."""
+    progress = progress_reporter(folder)
+    _require_disk(bytes_in(spec.source, "adapter_*"), folder.result)
+    write_export(spec.source, None, "adapter", folder.result, progress)
+    if spec.kind == "export_now" and manifest.base.commit and difference(manifest.base, manifest.base.path):
+        why = "Its base model would have to be downloaded first. Export again when no other job is running."
+        return Checked(checks=[], unchecked=why)
+    try:
+        base = base_folder(manifest, progress)
+    except TuneloftError as error:
+        return Checked(checks=[], unchecked=str(error))
+    return _check_in_a_fresh_process(spec, base, folder, work)
+
+
+def _export_whole(spec: ExportSpec, manifest: Manifest, folder: JobFolder, work: Path) -> Checked:
+    """What cannot succeed is refused before any of it is done."""
+    progress, out = progress_reporter(folder), folder.result
+    if spec.format == "gguf":
+        require_llama_cpp()
+    base = None if manifest.method == "full" else base_folder(manifest, progress)
+    offered, limits = supported_exports(manifest.method, base or spec.source, spec.source)
+    if spec.format in limits:
+        raise InputError(f"{limits[spec.format]} Export this run as {' or '.join(offered)}.")
+    _require_disk(_bytes_in_16_bits(base or spec.source) * (2 if spec.format == "gguf" else 1), out)
+    if spec.format == "gguf":
+        return _export_gguf(spec, base, work, out, progress)
+    write_export(spec.source, base, spec.format, out, progress)
+    return _check_in_a_fresh_process(spec, base, folder, work)
+
+
+def _bytes_in_16_bits(model: Path) -> int:
+    from ..model.stored import WeightFiles  # Imports torch, which an adapter does without.
+
+    files = WeightFiles(model)
+    return sum(map(files.bytes_in_16_bits, files.keys))
+
+
+def _require_disk(weight_bytes: int, out: Path) -> None:
+    needed, free = weight_bytes + SMALL_FILES_BYTES, shutil.disk_usage(out).free
+    if free < needed:
+        raise TuneloftError(
+            f"This export needs {size(needed)}, and the disk that holds {out} has {size(free)} free. "
+            "Free some space and export again."
+        )
+
+
+def _export_gguf(spec: ExportSpec, base: Path | None, work: Path, out: Path, progress: Progress) -> Checked:
+    from ..export.gguf import GgufExport  # Imports transformers, which an adapter does without.
+
+    merged = work / "merged"
+    merged.mkdir()
+    write_export(spec.source, base, "merged", merged, progress)
+    export = GgufExport(require_llama_cpp(), spec.source, spec.quantisation, work, out, progress)
+    export.convert(merged, base or small_files_of(export.manifest.base))
+    card = model_card(export.manifest, "gguf", spec.quantisation)
+    (out / "README.md").write_text(card, encoding="utf-8")
+    try:
+        return Checked(checks=export.finish())
+    except ServerKilled as error:
+        return Checked(checks=[], unchecked=str(error))
+
+
+def _notes(manifest: Manifest, format: ExportFormat) -> list[str]:
+    notes = []
+    if manifest.method != "full" and (doubt := doubt_about(manifest.base)):
+        notes.append(doubt)
+    if manifest.quantised and format != "adapter":
+        notes.append(
+            "The adapter was merged into the 4-bit weights that it was trained on, widened to 16 bits."
+        )
+    elif manifest.base_stored_as and format != "adapter":
+        notes.append(f"The base is stored in {manifest.base_stored_as.upper()}, and was widened to 16 bits.")
+    if format == "gguf" and "tools" in (manifest.chat_template or ""):
+        notes.append("The Modelfile's template has no tool calls. For those, use llama-server.")
+    return notes
+
+
+def _check_in_a_fresh_process(spec: ExportSpec, base: Path | None, folder: JobFolder, work: Path) -> Checked:
+    announce(folder, "Reloading the export to check it")
+    report, beside_a_job = work / "checks.json", spec.kind == "export_now"
+    arguments = [spec.source, base or "", folder.result, report, *(["beside"] if beside_a_job else [])]
+    command = [sys.executable, "-m", "tuneloft.worker.export.verifying", *map(str, arguments)]
+    environment = os.environ | (NO_GPUS if beside_a_job else {})
+    status = subprocess.run(command, env=environment, check=False).returncode
+    if status not in (0, UNCHECKED_STATUS):
+        why = (
+            f"The check's process ended with status {status}, perhaps for lack of memory; the log may say. "
+            "Close other programs and export again."
+        )
+        return Checked(checks=[], unchecked=why)
+    checks = TypeAdapter(list[Check]).validate_json(report.read_bytes())
+    return Checked(checks=checks[1:], unchecked=checks[0].detail) if status else Checked(checks=checks)

@@ -1,1 +1,0 @@
-"""Base against tuned: the rows, the measures, the statistics and the words."""

@@ -1,0 +1,1 @@
+"""Loading a model and its adapter, and running it."""

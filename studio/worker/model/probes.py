@@ -1,0 +1,41 @@
+"""A model's outputs on a few rows, recorded in training so that an export can be compared with them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...protocol.manifest import Probe
+from ..engine.interface import TokenRow
+from .precision import inference
+
+ROWS = 4
+# Answers come last, so the last positions are where training shows.
+POSITIONS = 32
+LONGEST_ROW = 1024
+CANDIDATES = 8
+
+
+def make_probes(model: Any, dtype: torch.dtype, rows: Sequence[TokenRow]) -> list[Probe]:
+    """On the base model. The candidates are its favourite tokens and the token that really comes next."""
+    probes = []
+    for row in rows:
+        ids = [int(token) for token in row.ids[:LONGEST_ROW]]
+        scores = _log_probabilities(model, dtype, ids)
+        actual = torch.tensor(ids[-len(scores) :])[:, None]
+        candidates = torch.cat([scores.topk(CANDIDATES - 1).indices, actual], dim=1)
+        base = scores.gather(1, candidates).tolist()
+        probes.append(Probe(ids=ids, candidates=candidates.tolist(), base=base, trained=base))
+    return probes
+
+
+def measure(model: Any, dtype: torch.dtype, probe: Probe) -> list[list[float]]:
+    return _log_probabilities(model, dtype, probe.ids).gather(1, torch.tensor(probe.candidates)).tolist()
+
+
+def _log_probabilities(model: Any, dtype: torch.dtype, ids: list[int]) -> torch.Tensor:
+    with inference(model, dtype):
+        inputs = torch.tensor([ids[:-1]], device=model.device)
+        logits: torch.Tensor = model(input_ids=inputs, use_cache=False, logits_to_keep=POSITIONS).logits
+    # The floor keeps tokens that both models rule out from dominating a comparison.
+    return logits[0, -POSITIONS:].float().log_softmax(-1).nan_to_num(-30).clamp(min=-30).cpu()

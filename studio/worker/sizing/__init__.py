@@ -1,0 +1,1 @@
+"""Finding out how large a model is before its weights are here."""

@@ -1,0 +1,82 @@
+"""Makes a folder into something that can be exported: weights, the tokenizer and a manifest."""
+
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ..model.loading import gathered, overflows_fp16, quantised_modules  # isort: skip (Unsloth is first)
+
+import numpy as np
+import torch
+
+from ... import __version__
+from ...data.tokens.token_file import TokenFile
+from ...protocol.manifest import Manifest
+from ...protocol.results import Prepared
+from ...recipe import Recipe
+from ..distributed import ranks
+from ..engine.interface import TokenRow
+from ..model import probes
+from ..model.precision import DTYPES
+from ..model.stored import stored_as
+
+LIBRARIES = ("torch", "transformers", "peft", "trl", "unsloth")
+
+
+def first_manifest(
+    recipe: Recipe, prepared: Prepared, model: Any, tokenizer: Any, train: TokenFile, token_ids: list[int]
+) -> Manifest:
+    """From the model before any training."""
+    audit, execution = prepared.audit, prepared.plan.execution
+    # Rows of middling length: the shortest say little, and the longest cost most.
+    by_length = np.argsort(train.lengths, kind="stable")
+    rows = [TokenRow(*train[int(row)]) for row in by_length[len(by_length) // 4 :][: probes.ROWS]]
+    return Manifest(
+        recipe=recipe,
+        base=prepared.model,
+        method=execution.method,
+        precision=execution.precision,
+        overflows_fp16=overflows_fp16(model),
+        step=0,
+        vocabulary_size=model.config.get_text_config().vocab_size,
+        token_ids=token_ids,
+        stop_token_ids=list(dict.fromkeys([audit.stop_token_id, *audit.stop_token_ids])),
+        chat_template=tokenizer.chat_template,
+        thinking=audit.thinking,
+        data_checksum=audit.checksum,
+        quantised=quantised_modules(model),
+        base_stored_as=stored_as(prepared.model.path),
+        probes=probes.make_probes(model, DTYPES[execution.precision], rows),
+        versions={"tuneloft": __version__, **{name: version(name) for name in LIBRARIES}},
+    )
+
+
+def describe(written: Path, model: Any, manifest: Manifest, step: int, tokenizer: Path) -> None:
+    """Add what an export needs beside the weights: the tokenizer, and this model's own outputs."""
+    measured = [
+        probe.model_copy(update={"trained": probes.measure(model, DTYPES[manifest.precision], probe)})
+        for probe in manifest.probes
+    ]
+    if ranks.is_first():
+        manifest.model_copy(update={"step": step, "probes": measured}).save(written)
+        shutil.copytree(tokenizer, written, dirs_exist_ok=True, copy_function=shutil.copyfile)
+
+
+def save_whole_model(model: Any, written: Path) -> None:
+    with gathered(model, trainable_only=False) as writes:
+        if writes:
+            _save_narrowed(model, written)
+
+
+def _save_narrowed(model: Any, written: Path) -> None:
+    """In bf16, from a copy: the model itself goes on training, or is judged."""
+    weights = model.state_dict(keep_vars=True)
+    # One copy of tied weights, so that they are saved as tied.
+    copies: dict[torch.Tensor, torch.Tensor] = {}
+    for weight in weights.values():
+        if weight not in copies:
+            copies[weight] = weight.detach().to("cpu", torch.bfloat16 if weight.is_floating_point() else None)
+    model.save_pretrained(
+        written, state_dict={name: copies[weight] for name, weight in weights.items()}, max_shard_size="5GB"
+    )

@@ -1,1 +1,0 @@
-"""TRL's trainer for each task, with our engines inside."""

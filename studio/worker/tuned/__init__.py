@@ -1,1 +1,0 @@
-"""The tuned path: rows laid end to end, lean layers, and CUDA graphs."""

@@ -1,0 +1,1 @@
+"""Base against tuned: the rows, the statistics and the words."""
