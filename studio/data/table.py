@@ -53,6 +53,17 @@ class Table(BaseModel):
     notes: list[str] = []
 
 
+class Edit(BaseModel):
+    """How a version differs from the one that it was edited from."""
+
+    # The version that was read from a file or the Hub. All that are edited from it share its row numbers.
+    base_id: str
+    edited: int = 0
+    excluded: int = 0
+    added: int = 0
+    note: str = ""
+
+
 class TableFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
