@@ -9,8 +9,7 @@ findings/ views/  the rows of each finding, and every row's decoded tokens, for 
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import date
 from importlib.metadata import version
@@ -22,13 +21,14 @@ from ..errors import InputError
 from ..protocol.specs import Progress
 from ..recipe import Recipe
 from ..tasks import TASKS, task_named
-from .audit.auditor import Auditor, choose_held_out, histogram, prompt_key, room_for, suggest
+from .audit.auditor import Auditor, histogram, room_for, suggest
 from .audit.offers import Offer, TemplateTrial
-from .audit.report import Audit, Source
+from .audit.report import MIXED, Audit, Source, source_title
 from .examples.mapper import FIX_THE_ROWS, Example, Mapper, nothing_usable
 from .examples.mapping import Mapping
-from .examples.messages import has_reasoning
 from .importing import new_folder, no_progress
+from .mixing import Draw, draw, mixed_mappers
+from .split import Split, Survey
 from .table import Skip, TableFolder, texts_in
 from .tokens.encoders import encoder_of
 from .tokens.token_file import TokenFile
@@ -36,7 +36,7 @@ from .tokens.tokenizer import replacement_template, set_up_tokenizer
 
 _SETTINGS = {
     *("model", "start_from", "chat_template", "thinking", "special_tokens"),
-    *("holdout", "seed", "max_length", "trust_remote_code"),
+    *("holdout", "seed", "max_length", "trust_remote_code", "max_rows", "mix"),
 }
 _TOKENIZER_FILES = (
     "*token*",
@@ -60,22 +60,26 @@ def prepare_data(
     cache: Path,
     progress: Progress = no_progress,
     may_be_empty: bool = False,
+    mix_tables: Sequence[Path] = (),
+    inherited: Sequence[int] = (),
 ) -> Path:
     """The prepared folder, under `cache`. It is never changed once it is there.
 
-    With `may_be_empty`, data of which the model can take no row still gets its audit.
+    With `may_be_empty`, data of which the model can take no row still gets its audit. `inherited` are
+    prompts to hold out.
     """
     recipe = recipe.model_copy(update={"chat_template": replacement_template(recipe, tokenizer_folder)})
     mappers: dict[Source, Mapper] = {"dataset": Mapper(TableFolder(table), Mapping.from_recipe(recipe))}
     if eval_table is not None:
         mappers["evaluation"] = _eval_mapper(eval_table, recipe, mappers["dataset"].task)
+    mappers |= mixed_mappers(recipe, mix_tables, mappers["dataset"].task)
     if task_named(recipe.task).writes_answers and context_length:
         context_length = _room_for_prompts(recipe, context_length)
-    path = cache / _key(recipe, mappers.values(), tokenizer_folder, context_length, may_be_empty)
+    path = cache / _key(recipe, mappers.values(), tokenizer_folder, context_length, may_be_empty, inherited)
     if not path.exists():
         with new_folder(path) as folder:
             audit = _prepare(
-                folder, recipe, mappers, tokenizer_folder, context_length, progress, may_be_empty
+                folder, recipe, mappers, tokenizer_folder, context_length, progress, may_be_empty, inherited
             )
             (folder / "audit.json").write_text(audit.model_dump_json(indent=2), encoding="utf-8")
     return path
@@ -125,12 +129,17 @@ def _prepare(
     context_length: int | None,
     progress: Progress,
     may_be_empty: bool,
+    inherited: Sequence[int],
 ) -> Audit:
     dataset = mappers["dataset"]
     task = TASKS[dataset.task]
-    prompts, data_has_reasoning = _survey(_examples(dataset, "Checking rows", progress))
+    survey = Survey(dataset, progress)
+    if not survey.rows:
+        raise nothing_usable(survey.skip_reasons, FIX_THE_ROWS)
     share = 0 if "evaluation" in mappers else recipe.holdout
-    held_out = choose_held_out(prompts, share, recipe.seed)
+    split = survey.split(recipe.model_copy(update={"holdout": share}), inherited)
+    draws = _draws(recipe, mappers, split, progress)
+    data_has_reasoning = survey.has_reasoning or any(one.has_reasoning for one in draws.values())
 
     progress("Loading the tokenizer", 0, 0)
     setup = set_up_tokenizer(tokenizer_folder, recipe, task.has_prompts, data_has_reasoning)
@@ -142,18 +151,27 @@ def _prepare(
     trial = TemplateTrial(ignored={"reasoning_dropped"} if recipe.thinking is False else set())
 
     with ExitStack() as files:
-        auditor = Auditor(folder, files, setup.tokenizer, dataset.task, max_length, prompts.keys(), held_out)
+        prompts, held_out = split.prompts.keys(), split.held_out
+        auditor = Auditor(folder, files, setup.tokenizer, dataset.task, max_length, prompts, held_out)
         for source, mapper in mappers.items():
-            stage = "Tokenising" if source == "dataset" else "Tokenising the evaluation rows"
+            stage = "Tokenising" if source == "dataset" else f"Tokenising {source_title(source)}"
+            taken = split.taken if source == "dataset" else draws[source].rows if source in draws else None
             for batch in _batches(_examples(mapper, stage, progress)):
-                results = encoder.encode([item for item in batch if isinstance(item, Example)])
+                wanted = {
+                    item.row: item
+                    for item in batch
+                    if isinstance(item, Example) and (taken is None or item.row in taken)
+                }
+                results = encoder.encode(list(wanted.values()))
                 for item in batch:
-                    if isinstance(item, Example):
+                    if isinstance(item, Skip):
+                        auditor.add_skip(source, item, mapper.table.cells(item.row))
+                    elif item.row in wanted:
                         encoded = next(results)
                         auditor.add(source, item, encoded)
                         trial.add(item, encoded)
-                    else:
-                        auditor.add_skip(source, item, mapper.table.cells(item.row))
+                    elif source == "dataset":
+                        auditor.leave_out(item.row)
             auditor.findings.explain("unused_columns", source, mapper.column_notes())
     offer = trial.offer(tokenizer_folder, recipe, task.name, data_has_reasoning) if setup.template else None
 
@@ -162,16 +180,18 @@ def _prepare(
     longest = int(sizes.max())
     roomy = room_for(longest, context_length)
     longer = roomy if roomy > max_length else None
-    for source, tokens_kept in zip(mappers, (train, held), strict=False):
-        if not (len(tokens_kept) or may_be_empty):
+    kept: dict[Source, TokenFile] = {"dataset": train, "evaluation": held}
+    for source, tokens_kept in kept.items():
+        if source in mappers and not (len(tokens_kept) or may_be_empty):
             advice = _advice(longer, int(sizes.min()), roomy, offer)
             problem = nothing_usable(auditor.findings.skip_reasons[source], advice)
             raise problem if source == "dataset" else InputError(f"In the evaluation dataset: {problem}")
 
     notes = dataset.table.table.notes + dataset.notes() + setup.notes
-    if evaluation := mappers.get("evaluation"):
-        own = (note for note in evaluation.table.table.notes + evaluation.notes() if note not in notes)
-        notes += [f"In the evaluation dataset: {note}" for note in own]
+    notes += split.notes + [one.note for one in draws.values()]
+    for source, mapper in mappers.items():
+        own = (note for note in mapper.table.table.notes + mapper.notes() if note not in notes)
+        notes += [f"In {source_title(source)}: {note}" for note in own]
     if max_length < min(recipe.max_length, longest) and not task.writes_answers:
         notes.append(f"The model takes {max_length:,} tokens at most, so rows are cut there.")
     if longest > roomy and context_length:
@@ -223,21 +243,17 @@ def _advice(longer: int | None, shortest: int, most: int, offer: Offer | None) -
     return f"Set `max_length: {longer}`." if longer else "Correct the rows, or choose another model."
 
 
-def _survey(items: Iterable[Example | Skip]) -> tuple[Counter[int], bool]:
-    """How often each prompt occurs, and whether any answer has reasoning."""
-    prompts: Counter[int] = Counter()
-    reasons: Counter[str] = Counter()
-    reasoning = False
-    for item in items:
-        if isinstance(item, Skip):
-            reasons[item.reason] += 1
-        else:
-            prompts[prompt_key(item)] += 1
-            turns = item.data.get("messages") or item.data.get("chosen", ())
-            reasoning = reasoning or any(map(has_reasoning, turns))
-    if not prompts:
-        raise nothing_usable(reasons, FIX_THE_ROWS)
-    return prompts, reasoning
+def _draws(
+    recipe: Recipe, mappers: dict[Source, Mapper], split: Split, progress: Progress
+) -> dict[Source, Draw]:
+    if not (mixed := [source for source in MIXED if source in mappers]):
+        return {}
+    judged_on = set(Survey(mappers["evaluation"]).prompts) if "evaluation" in mappers else split.held_out
+    own_rows = sum(split.prompts[prompt] for prompt in split.trained)
+    return {
+        source: draw(recipe, place, mappers[source], own_rows, judged_on, progress)
+        for place, source in enumerate(mixed)
+    }
 
 
 def _examples(mapper: Mapper, stage: str, progress: Progress) -> Iterator[Example | Skip]:

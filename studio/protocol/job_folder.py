@@ -51,6 +51,14 @@ class JobFolder:
         return self.path / "prepared.json"
 
     @property
+    def inherited(self) -> Path:
+        """The prompts that a clone holds out because its parent did, which may be deleted since."""
+        return self.path / "inherited.json"
+
+    def inherited_prompts(self) -> list[int]:
+        return json.loads(self.inherited.read_bytes()) if self.inherited.exists() else []
+
+    @property
     def data(self) -> Path:
         return self.path / "data"
 

@@ -32,6 +32,16 @@ class ImportSpec(BaseModel):
     file_id: str | None = None
 
 
+class TrainedRows(BaseModel):
+    """What a run's training and held-out rows follow from."""
+
+    recipe: Recipe
+    # None once the dataset or its run has been deleted.
+    table: Path | None
+    # The prompts that it took over as held out from the run that it was cloned from.
+    inherited: list[int] = []
+
+
 class PrepareSpec(BaseModel):
     """Resolve the model, tokenise, audit and plan, without torch. The result is a `results.Prepared`."""
 
@@ -39,6 +49,9 @@ class PrepareSpec(BaseModel):
     recipe: Recipe
     table: Path
     eval_table: Path | None = None
+    mix_tables: list[Path] = []
+    # The run of `recipe.cloned_from`. None if it has been deleted.
+    parent: TrainedRows | None = None
     # False for a look before Start: nothing large is downloaded, and a plan that cannot fit is still shown.
     for_training: bool
     # A card from `planning.cards` to plan for, in place of this machine's device.
@@ -54,12 +67,6 @@ class TrainSpec(BaseModel):
 
     kind: Literal["train"] = "train"
     recipe: Recipe
-
-
-class TrainedRows(BaseModel):
-    recipe: Recipe
-    # None once the dataset or its run has been deleted.
-    table: Path | None
 
 
 class EvaluateSpec(BaseModel):

@@ -278,24 +278,41 @@ def _weights(store: Store, job: Evaluation | Export) -> Path:
     return adapters.weights_folder(store, run, job.checkpoint)
 
 
-def _trained_rows(store: Store, session: Session, run: Run) -> list[specs.TrainedRows]:
-    table, unknown = table_folder(store, run.dataset_id), specs.TrainedRows(recipe=run.recipe, table=None)
+def _own_rows(store: Store, run: Run) -> specs.TrainedRows:
+    table = table_folder(store, run.dataset_id)
     is_known = table.is_dir() and not isinstance(run.recipe, UnreadableRecipe)
-    own = specs.TrainedRows(recipe=run.recipe, table=table) if is_known else unknown
+    inherited = store.folder(run).inherited_prompts()
+    return specs.TrainedRows(recipe=run.recipe, table=table if is_known else None, inherited=inherited)
+
+
+def _trained_rows(store: Store, session: Session, run: Run) -> list[specs.TrainedRows]:
+    rows = [_own_rows(store, run)]
+    for entry in run.recipe.mix:
+        # Any of its rows may have been drawn.
+        whole = entry.model_dump(exclude={"share"}) | {"holdout": 0, "max_rows": None}
+        table = table_folder(store, entry.dataset)
+        recipe = run.recipe.model_copy(update=whole)
+        rows.append(specs.TrainedRows(recipe=recipe, table=table if table.is_dir() else None))
     if not run.recipe.start_from:
-        return [own]
-    earlier = session.get(Run, run.recipe.start_from)
-    return [own, *(_trained_rows(store, session, earlier) if earlier else [unknown])]
+        return rows
+    earlier, unknown = (
+        session.get(Run, run.recipe.start_from),
+        specs.TrainedRows(recipe=run.recipe, table=None),
+    )
+    return rows + (_trained_rows(store, session, earlier) if earlier else [unknown])
 
 
 def _prepare_spec(store: Store, job: Preparation, card: str | None, for_training: bool) -> specs.Spec:
     cluster = job.recipe.cluster
     card = card or (cluster.card if cluster else None)
     with store.read() as session:
+        parent = session.get(Run, job.recipe.cloned_from or "")
         return specs.PrepareSpec(
             recipe=readable(job.recipe),
             table=table_folder(store, job.dataset_id),
             eval_table=table_folder(store, job.eval_dataset_id) if job.eval_dataset_id else None,
+            mix_tables=[table_folder(store, entry.dataset) for entry in job.recipe.mix],
+            parent=_own_rows(store, parent) if parent else None,
             for_training=for_training,
             card=card,
             past_slowdowns=[] if card or cluster else _past_slowdowns(session),

@@ -21,6 +21,7 @@ from pydantic import (
 from ..errors import InputError
 from ..tasks import REWARDED_TASK, TASKS, TaskName
 from .cluster import Cluster
+from .mix import MOST_MIXED, MixedDataset
 from .reward import Reward
 
 # Raise it when a stored setting changes its name or its meaning, and convert older recipes in `_upgrade`.
@@ -39,6 +40,7 @@ _PLAIN_WORDS = {
     "int_from_float": "Give a whole number, in digits alone.",
     "float_parsing": "Give a number, written like 3, 0.05 or 2e-4.",
     "bool_parsing": "Give true or false.",
+    "model_type": "Give each entry with its keys, as in {key: value, other_key: value}.",
     "list_type": "Give a list, as in [first, second].",
 }
 
@@ -62,6 +64,11 @@ class Recipe(BaseModel):
     start_from: Name | None = Field(
         None, title="Start from", description="The id of a finished run whose result this run trains further."
     )
+    cloned_from: Name | None = Field(
+        None,
+        title="Cloned from",
+        description="The id of the run that this one repeats. Both hold out the same prompts.",
+    )
 
     dataset: Name = Field(title="Dataset", description="A file, a Hub id, or the id of an uploaded dataset.")
     dataset_config: Name | None = Field(
@@ -69,6 +76,19 @@ class Recipe(BaseModel):
     )
     dataset_split: Name | None = Field(
         None, title="Hub split", description="Which split of a Hub dataset to read. `train` by default."
+    )
+    max_rows: int | None = Field(
+        None,
+        ge=1,
+        le=1_000_000_000,
+        title="Most rows",
+        description="Take only so many of the dataset's rows, at random, held-out ones included.",
+    )
+    mix: list[MixedDataset] = Field(
+        [],
+        max_length=MOST_MIXED,
+        title="Mix in",
+        description="Other data to train on, each as in `{dataset: general.jsonl, share: 0.2}`.",
     )
     eval_dataset: Name | None = Field(
         None, title="Evaluation dataset", description="Rows to judge the run on, instead of a held-out share."
@@ -371,6 +391,13 @@ class Recipe(BaseModel):
     def _in_any_case(cls, choice: object) -> object:
         return choice.lower() if isinstance(choice, str) else choice
 
+    @field_validator("mix")
+    @classmethod
+    def _leaves_room(cls, mix: list[MixedDataset]) -> list[MixedDataset]:
+        if sum(entry.share for entry in mix) >= 1:
+            raise ValueError("The shares leave nothing for the main dataset. Keep their sum under 1")
+        return mix
+
     @field_validator("train_experts")
     @classmethod
     def _goes_without_dropout(cls, wanted: bool, others: ValidationInfo) -> bool:
@@ -417,7 +444,12 @@ def explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
     """The setting that one of pydantic's errors is in, and the problem in plain words."""
     field, *inside = [part for part in mistake["loc"] if isinstance(part, str)] or ["recipe"]
     name = inside[-1] if inside else field
-    nested: dict[str, type[BaseModel]] = {"cluster": Cluster, "rewards": Reward}
+    nested: dict[str, type[BaseModel]] = {
+        "cluster": Cluster,
+        "rewards": Reward,
+        "graders": Reward,
+        "mix": MixedDataset,
+    }
     known = (nested.get(field, Recipe) if inside else Recipe).model_fields
     if mistake["type"] == "extra_forbidden":
         near = difflib.get_close_matches(re.sub(r"[ -]", "_", name.lower()), list(known), n=1)

@@ -54,11 +54,14 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def locate_files(recipe: Recipe, path: Path) -> Recipe:
     """Paths in a recipe are looked for beside its file, then in the working directory."""
-    located = {}
-    for field in ("model", "dataset", "eval_dataset"):
-        if name := getattr(recipe, field):
-            places = (folder / Path(name).expanduser() for folder in (path.parent, Path.cwd()))
-            located[field] = next((str(place.resolve()) for place in places if place.exists()), name)
+
+    def find(name: str) -> str:
+        places = (folder / Path(name).expanduser() for folder in (path.parent, Path.cwd()))
+        return next((str(place.resolve()) for place in places if place.exists()), name)
+
+    fields = ("model", "dataset", "eval_dataset")
+    located: dict[str, Any] = {field: find(name) for field in fields if (name := getattr(recipe, field))}
+    located["mix"] = [entry.model_copy(update={"dataset": find(entry.dataset)}) for entry in recipe.mix]
     if file := template_file(recipe.chat_template):
         is_beside = os.path.exists(path.parent / file)  # noqa: PTH110 (Path.exists raises for a long name)
         located["chat_template"] = str((path.parent / file if is_beside else file).absolute())

@@ -139,6 +139,7 @@ def draft_run(store: Store, recipe: Recipe, add: DatasetAdder = add_dataset) -> 
         recipe=recipe,
         dataset_id=dataset.id,
         dataset_name=dataset.name,
+        dataset_version=dataset.version,
         eval_dataset_id=eval_dataset.id if eval_dataset else None,
     )
     fill_folder(store, recipe, store.folder(run))
@@ -175,7 +176,9 @@ def resolve(
         if added and as_text(path_text := getattr(recipe, field)) != path_text:
             # A stored recipe cannot hold this path.
             recipe = recipe.model_copy(update={field: added.id})
-    return recipe, dataset, eval_dataset
+    added_ids = (add(store, one.dataset, one.dataset_config, one.dataset_split).id for one in recipe.mix)
+    mix = [one.model_copy(update={"dataset": id}) for one, id in zip(recipe.mix, added_ids, strict=True)]
+    return recipe.model_copy(update={"mix": mix}), dataset, eval_dataset
 
 
 def _add_datasets(
@@ -236,10 +239,11 @@ def enqueue_with_datasets(session: Session, job: DataUser) -> None:
     if len(datasets) < len(job.dataset_ids):
         raise ConflictError("The dataset was deleted a moment ago. Add it again.")
     states.enqueue(session, job)
-    for field, dataset in zip(DATASET_FIELDS, datasets, strict=False):
+    for dataset in datasets:
         if dataset.caveat:
             states.warn(session, job, f"{dataset.name}: {dataset.caveat}")
-        if isinstance(job, Preparation) and not dataset.from_hub:
+    for field, dataset in zip(DATASET_FIELDS, datasets, strict=False):
+        if isinstance(job, Preparation) and getattr(job.recipe, field) and not dataset.from_hub:
             for setting in (name for name in _parts_of(field) if getattr(job.recipe, name)):
                 states.warn(session, job, f"{dataset.name} is a file, so `{setting}` has no effect.")
 
@@ -286,7 +290,7 @@ def resume_run(store: Store, id_or_name: str) -> Run:
                 if now_read.id != before:
                     text = f"{now_read.name} has changed since the run was started, and is used as it is now."
                     states.warn(session, run, text)
-            run.stage, run.dataset_id = "import", dataset.id
+            run.stage, run.dataset_id, run.dataset_version = "import", dataset.id, dataset.version
             run.eval_dataset_id = eval_dataset.id if eval_dataset else None
             enqueue_with_datasets(session, run)
         else:
@@ -318,7 +322,7 @@ def clone_recipe(store: Store, id_or_name: str, changes: Mapping[str, Any] | Non
     """A recipe that repeats a run, with `changes`. Give it to `start_run`, or to the wizard."""
     changes = changes or {}
     run = get_run(store, id_or_name)
-    values = _with_stored_datasets(store, run).model_dump(exclude={"name"})
+    values = _with_stored_datasets(store, run).model_dump(exclude={"name"}) | {"cloned_from": run.id}
     if changes.get("epochs") or changes.get("max_steps"):
         values |= {"epochs": None, "max_steps": None}
     for field in DATASET_FIELDS:

@@ -147,7 +147,8 @@ class Preparation(DataUser):
 
     @property
     def dataset_ids(self) -> list[str]:
-        return [id for id in (self.dataset_id, self.eval_dataset_id) if id]
+        mixed = (entry.dataset for entry in self.recipe.mix)
+        return [id for id in (self.dataset_id, self.eval_dataset_id, *mixed) if id]
 
 
 class PlanJob(Preparation, table=True):
@@ -186,6 +187,10 @@ class Run(RunSummary, Preparation, table=True):
     engine: dict[str, Any] | None = Field(default=None, sa_type=ReportJson)
     # What the train job returned.
     result: dict[str, Any] | None = Field(default=None, sa_type=ReportJson)
+    # Kept here so that it outlives the dataset.
+    dataset_version: int = 1
+    # What the user wrote about it.
+    user_notes: str | None = None
     # Set last: until then the adapter's rows do not count.
     adapter_stored: bool = False
     verdict: Verdict | None = Field(default=None, sa_type=_holding(Verdict))

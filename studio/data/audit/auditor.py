@@ -75,6 +75,9 @@ class Auditor:
         self.findings.add(kind, source, skip.row, skip.reason, _excerpt(cells))
         self._skip(source, skip.row, skip.reason)
 
+    def leave_out(self, row: int) -> None:
+        self._skip("dataset", row, "It is not among the rows that `max_rows` takes.")
+
     def add(self, source: Source, example: Example, encoded: Encoded | BadRow) -> None:
         def find(kind: FindingKind, reason: str) -> None:
             turns = example.data.get("messages") or example.data.get("prompt", ())

@@ -3,10 +3,11 @@
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
+from typing import get_args
 
 from ..records import RecordWriter
 from .offers import Offer
-from .report import Finding, FindingKind, Source, finding_key
+from .report import MIXED, Finding, FindingKind, Source, finding_key, source_title
 
 _WORDING: dict[FindingKind, tuple[str, str]] = {
     "unreadable": ("Rows that cannot be read", "They are skipped. Correct them in the file."),
@@ -90,13 +91,14 @@ class Findings:
         self._writers: dict[tuple[FindingKind, Source], RecordWriter] = {}
         self._findings: dict[tuple[FindingKind, Source], Finding] = {}
         # Why rows were skipped, for when none is left.
-        self.skip_reasons: dict[Source, Counter[str]] = {"dataset": Counter(), "evaluation": Counter()}
+        self.skip_reasons: dict[Source, Counter[str]] = {name: Counter() for name in get_args(Source)}
 
     def add(self, kind: FindingKind, source: Source, row: int, reason: str, excerpt: str) -> None:
         if (kind, source) not in self._writers:
             writer = RecordWriter(self._folder / finding_key(kind, source))
             self._writers[kind, source] = self._files.enter_context(writer)
             title, detail = _WORDING[kind]
+            title += f" ({source_title(source)})" * (source in MIXED)
             self._findings[kind, source] = Finding(
                 kind=kind,
                 source=source,

@@ -11,7 +11,8 @@ from ...tasks import TaskName
 from ..records import Records
 
 # Which file a row number refers to.
-Source = Literal["dataset", "evaluation"]
+Source = Literal["dataset", "evaluation", "mix1", "mix2", "mix3", "mix4"]
+MIXED: tuple[Source, ...] = get_args(Source)[2:]
 FindingKind = Literal[
     "unreadable",
     "unusable",
@@ -144,6 +145,17 @@ def finding_key(kind: FindingKind, source: Source) -> str:
     return kind if source == "dataset" else f"{source}_{kind}"
 
 
+def source_of(key: str) -> Source:
+    """Of the finding with this key."""
+    return next((source for source in get_args(Source) if key.startswith(f"{source}_")), "dataset")
+
+
+def source_title(source: Source) -> str:
+    if source in MIXED:
+        return f"mixed dataset {MIXED.index(source) + 1}"
+    return "the evaluation dataset" if source == "evaluation" else "the dataset"
+
+
 def load_audit(folder: Path) -> Audit:
     return Audit.model_validate_json((folder / "audit.json").read_bytes())
 
@@ -170,5 +182,5 @@ def view_rows(folder: Path, offset: int = 0, limit: int = 20, source: Source = "
 
 def _views(folder: Path, source: Source) -> Records:
     if source not in get_args(Source):
-        raise NotFoundError("Rows come from `dataset` or from `evaluation`.")
+        raise NotFoundError("Rows come from `dataset`, `evaluation`, or `mix1` and so on.")
     return Records(folder / "views" / source)

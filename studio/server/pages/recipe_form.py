@@ -7,19 +7,21 @@ from functools import cache
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
+from yaml import YAMLError
 
 from ...recipe import Recipe, RecipeError, parse_recipe
 from ...recipe.chat_templates import is_template_text
 from ...recipe.cluster import ONLY_FOR, Cluster
 from ...recipe.reward import Reward
 from ...recipe.schema import explain
+from ...recipe.yaml_files import read_yaml
 from ...tasks import TASKS, task_named
 from . import reward_form
 
 TEMPLATES = ("system", "prompt", "answer")
 MAPPING = (*TEMPLATES, "task")
 DATA_STEP = ("dataset", "dataset_config", "dataset_split", *MAPPING)
-MODEL_STEP = ("model", "revision", "trust_remote_code", "start_from")
+MODEL_STEP = ("model", "revision", "trust_remote_code", "start_from", "cloned_from")
 # Before each of `Cluster`'s fields, which the form has side by side with the rest.
 CLUSTER = "cluster_"
 CLUSTER_FIELDS = tuple(CLUSTER + name for name in Cluster.model_fields)
@@ -35,6 +37,7 @@ WHERE = ("processes", "parallelism", CLUSTER + "target")
 ADVANCED = {
     "Learning": ("max_steps", "schedule", "warmup", "max_grad_norm", "weight_decay", "optimizer", "seed"),
     "LoRA": ("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "train_experts"),
+    "Rows": ("max_rows", "mix"),
     "Tokens": ("train_on", "chat_template", "thinking", "special_tokens"),
     "Verdict": (
         "holdout",
@@ -68,6 +71,7 @@ WHEN_EMPTY = {
     **dict.fromkeys(CLUSTER_FIELDS, ""),
     "cluster_target": "None: this machine",
     "early_stopping": "Never",
+    "max_rows": "All",
     "chat_template": "The model's own",
     "eval_dataset_config": "",
     "eval_dataset_split": "",
@@ -164,7 +168,10 @@ def as_text(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list):
-        return "\n".join(map(str, value))
+        return "\n".join(map(as_text, value))
+    if isinstance(value, dict):
+        given = {name: item for name, item in value.items() if item is not None}
+        return json.dumps(given, ensure_ascii=False)
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
@@ -225,7 +232,13 @@ def _cluster_problems(values: Mapping[str, str]) -> dict[str, str]:
     return {}
 
 
-def _parse(name: str, text: str) -> str | list[str]:
+def _parse(name: str, text: str) -> str | list[Any]:
+    if name == "mix":
+        try:
+            return [read_yaml(line) for line in text.split("\n") if line.strip()]
+        except (YAMLError, RecursionError):
+            example = "{dataset: general.jsonl, share: 0.2}"
+            raise RecipeError({name: f"Write each on one line, as in {example}."}) from None
     if form_fields()[name].kind == "list":
         # A special token may hold a comma; a module's name never does.
         lines = text if name == "special_tokens" else text.replace(",", "\n")

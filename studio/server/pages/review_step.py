@@ -115,7 +115,8 @@ def _fingerprint(resolved: Recipe, dataset_ids: Iterable[str], name: str | None)
 
 def _as_it_is_now(store: Store, recipe: Recipe) -> str:
     resolved, *datasets = runs.resolve(store, recipe)
-    return _fingerprint(resolved, (dataset.id for dataset in datasets if dataset), recipe.name)
+    ids = [dataset.id for dataset in datasets if dataset] + [entry.dataset for entry in resolved.mix]
+    return _fingerprint(resolved, ids, recipe.name)
 
 
 def _as_reviewed(store: Store, draft: Draft, reviewed: str | None) -> Recipe | None:
@@ -167,7 +168,7 @@ def finding(request: Request, store: TheStore, preview_id: str, key: str, offset
         "wizard/_finding_rows.html",
         plan_id=preview_id,
         key=key,
-        source="evaluation" if key.startswith("evaluation_") else "dataset",
+        source=report.source_of(key),
         rows=rows[:FINDING_ROWS_SHOWN],
         more=offset + FINDING_ROWS_SHOWN if len(rows) > FINDING_ROWS_SHOWN else None,
     )
@@ -193,13 +194,14 @@ def _row_viewer(store: Store, job: PlanJob, number: int, source: report.Source) 
     def at(position: int) -> report.RowView | None:
         return next(iter(report.view_rows(folder, position, 1)), None)
 
-    if source == "evaluation":
+    if source != "dataset":
         rows = [None, report.view_row(folder, number, source), None]
     else:
         positions = range(job.prepared.audit.source_rows - 1)
         found = bisect_left(positions, number, key=lambda p: view.row if (view := at(p)) else number)
         rows = [at(found - 1), at(found), at(found + 1)]
-    return {"plan_id": job.id, "task": job.prepared.audit.task, "source": source, "rows": rows}
+    about = {"source": source, "source_title": report.source_title(source)}
+    return {"plan_id": job.id, "task": job.prepared.audit.task, "rows": rows, **about}
 
 
 @router.get("/new/{draft_id}/sweep")

@@ -5,11 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
+from pydantic import RootModel
+
 from ...data.audit.report import Audit, load_audit
 from ...data.prepare import prepare_data
+from ...data.split import held_out_prompts
+from ...data.table import TableFolder
 from ...data.tokens.token_file import TokenFile
 from ...errors import InputError
-from ...files import link_or_copy
+from ...files import link_or_copy, write_whole
 from ...grading.catalog import check_rewards
 from ...hardware.detect import cpu, training_device
 from ...hardware.device import Device
@@ -47,8 +51,11 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
     cache = Home.from_environment().cache
     with ThreadPoolExecutor(1) as pool:
         counting = pool.submit(count_weights, shape, found.snapshot, recipe.trust_remote_code, cache)
+        inherited, unlike_parent = _inherit_held_out(spec, folder)
         data = prepare_data(
-            recipe, spec.table, spec.eval_table, tokenizer, shape.context_length, cache, progress
+            *(recipe, spec.table, spec.eval_table, tokenizer, shape.context_length, cache, progress),
+            mix_tables=spec.mix_tables,
+            inherited=inherited,
         )
         shape, doubts = counting.result()
     if not doubts:
@@ -78,7 +85,7 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
             work = work.with_settings(method=earlier.method)
     slowdowns = () if recipe.cluster else spec.past_slowdowns
     plan = make_plan(work, hypothetical=spec.card is not None, past_slowdowns=slowdowns)
-    plan.notes += doubts
+    plan.notes += doubts + unlike_parent
     if known and (doubt := doubt_about(known)):
         plan.notes.append(Note(text=doubt, level="warning"))
     _check_disk(plan, found, folder)
@@ -99,6 +106,30 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
         prepared.model.fingerprint = fingerprint_of(found.snapshot.path)
     folder.prepared.write_text(prepared.model_dump_json(), encoding="utf-8")
     return prepared
+
+
+def _inherit_held_out(spec: PrepareSpec, folder: JobFolder) -> tuple[list[int], list[Note]]:
+    """The prompts that a clone's parent held out, or else why there are none."""
+    recipe, parent = spec.recipe, spec.parent
+    if folder.inherited.exists() or not recipe.cloned_from or recipe.eval_dataset or not recipe.holdout:
+        return folder.inherited_prompts(), []
+    if parent is None or parent.table is None:
+        reason = "The run that this was cloned from, or its dataset, is no longer here"
+    elif changed := [
+        name
+        for name in ("holdout", "seed", "max_rows", "eval_dataset")
+        if getattr(recipe, name) != getattr(parent.recipe, name)
+    ]:
+        reason = f"The run that this was cloned from had another `{changed[0]}`"
+    else:
+        try:
+            prompts = held_out_prompts(parent, TableFolder(parent.table), recipe)
+        except InputError:
+            # Its templates never fitted, so it held nothing out.
+            return [], []
+        write_whole(folder.inherited, RootModel[list[int]](prompts))
+        return prompts, []
+    return [], [Note(text=f"{reason}, so held-out rows are chosen anew.")]
 
 
 def _known_base(recipe: Recipe, earlier: Manifest | None, folder: JobFolder) -> Snapshot | None:
