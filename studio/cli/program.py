@@ -19,6 +19,7 @@ COMMANDS = {
     "train": ("training:train", "Train a run, or a sweep, to the end; Ctrl-C stops with a checkpoint."),
     "plan": ("planning:plan", "Show the audit, memory, time and advice, without training."),
     "eval": ("evaluating:evaluate", "Score a run and its base on a dataset, with the run's column mapping."),
+    "answers": ("evaluating:answers", "Show a run's answers beside the expected ones, wrong rows first."),
     "compare": ("evaluating:compare", "Show the settings that differ between runs, and their verdicts."),
     "metrics": ("evaluating:print_metrics", "Print runs' metrics as CSV."),
     "sweep": ("training:sweep", "See a sweep's remaining runs to their end, and rank them."),

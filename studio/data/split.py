@@ -87,7 +87,7 @@ class Survey:
         notes = []
         if taken is not None:
             notes.append(
-                f"`max_rows` takes {size:,} of the {len(self.rows):,} usable rows, drawn at random by the seed."
+                f"`max_rows` takes {size:,} of the {len(self.rows):,} usable rows, drawn at random."
             )
         if inherited:
             notes.append(_inheritance(len(inherited), len(still_here), is_kept=bool(groups)))
@@ -112,8 +112,8 @@ def lot(seed: int, row: int) -> int:
 def _inheritance(before: int, still_here: int, is_kept: bool) -> str:
     if not is_kept:
         return (
-            f"The run that this was cloned from held out {before:,} prompts, and {still_here:,} of them are in "
-            "this data. They cannot serve here, so held-out rows are chosen anew."
+            f"The run that this was cloned from held out {before:,} prompts, and {still_here:,} of them "
+            "are in this data. They cannot serve here, so held-out rows are chosen anew."
         )
     same = "The held-out prompts are those of the run that this was cloned from, so the two can be compared."
     gone = f" Of its {before:,}, this data no longer has {before - still_here:,}."

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from ..recipe import Recipe
+from .outside import OutsideModel
 
 # Called with what is happening, how much is done, and how much there is (0 when unknown).
 Progress = Callable[[str, int, int], None]
@@ -83,6 +84,17 @@ class EvaluateSpec(BaseModel):
     trained_on: list[TrainedRows] = []
 
 
+class AskSpec(BaseModel):
+    """Put a run's answered rows to an outside model, and compare. The result is a `verdict.Verdict`."""
+
+    kind: Literal["ask"] = "ask"
+    outside: OutsideModel
+    # The run's, for its graders.
+    recipe: Recipe
+    # Rows to ask: all by default.
+    answers: int | None = None
+
+
 class ExportSpec(BaseModel):
     """Write a run's result to `JobFolder.result` and check it. The result is a `results.ExportReport`.
 
@@ -139,6 +151,7 @@ Spec = Annotated[
     | PrepareSpec
     | TrainSpec
     | EvaluateSpec
+    | AskSpec
     | ExportSpec
     | PushSpec
     | TrialSpec
@@ -164,6 +177,7 @@ STAGES = {
     "prepare": Stage("prepare", "Preparing"),
     "train": Stage("train", "Starting", needs_torch=True, needs_device=True),
     "evaluate": Stage("evaluate", "Scoring", needs_torch=True, needs_device=True),
+    "ask": Stage("ask", "Asking the outside model"),
     "export": Stage("export", "Exporting", needs_torch=True, needs_device=True),
     "export_now": Stage("export", "Exporting", needs_torch=True),
     "push": Stage("push", "Pushing"),

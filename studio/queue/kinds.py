@@ -152,6 +152,8 @@ class EvaluationKind(JobKind[Evaluation]):
         table = table_folder(store, job.dataset_id)
         with store.read() as session:
             run = find(session, Run, job.run_id)
+            if job.outside:
+                return specs.AskSpec(outside=job.outside, recipe=readable(run.recipe), answers=job.answers)
             trained_on = _trained_rows(store, session, run)
         start = store.folder(run).start
         return specs.EvaluateSpec(

@@ -9,6 +9,7 @@ from ..data.audit.report import Audit
 from ..data.table import Table
 from ..planning.plan import Note, Plan
 from ..protocol.events import StepMetrics
+from ..protocol.outside import OutsideModel
 from ..protocol.results import Check, Prepared
 from ..protocol.rewards import TrialReport
 from ..protocol.specs import ExportFormat
@@ -136,6 +137,7 @@ class EvaluationView(JobView):
     dataset_name: str
     checkpoint: int | None
     verdict: Verdict | None
+    outside: OutsideModel | None = None
 
 
 class TrialView(JobView):

@@ -14,8 +14,9 @@ from pydantic import BaseModel
 from sqlalchemy import JSON, Enum
 from sqlmodel import Field, SQLModel
 
-from ..data.table import Table
+from ..data.table import Edit, Table
 from ..protocol.events import StepMetrics
+from ..protocol.outside import OutsideModel
 from ..protocol.results import ExportReport, Prepared
 from ..protocol.rewards import TrialReport
 from ..protocol.verdict import Verdict
@@ -125,6 +126,29 @@ class Dataset(Job, table=True):
     # Why its rows may not be those of its source.
     caveat: str | None = None
     table: Table | None = Field(default=None, sa_type=_holding(Table))
+    # The id of version 1, which may have been deleted since. None in version 1 itself.
+    first_id: str | None = Field(default=None, index=True)
+    version: int = 1
+    # The version that it was edited from, or that was the newest when it was added.
+    parent_id: str | None = None
+    # The highest number that a deleted version had, so that no number is given twice.
+    retired_version: int = 0
+    # Set if it was made by editing rows in the studio.
+    edit: Edit | None = Field(default=None, sa_type=_holding(Edit))
+
+    @property
+    def family(self) -> str:
+        """The same for all the versions of a dataset."""
+        return self.first_id or self.id
+
+
+class UnsavedRow(SQLModel, table=True):
+    """A change that waits, with any others, to be saved as the dataset's next version."""
+
+    dataset_id: str = Field(foreign_key="dataset.id", ondelete="CASCADE", primary_key=True)
+    row: int = Field(primary_key=True)
+    # None excludes the row.
+    cells: dict[str, Any] | None = Field(default=None, sa_type=_OPTIONAL_JSON)
 
 
 class DataUser(Job):
@@ -218,6 +242,8 @@ class Evaluation(DataUser, table=True):
     checkpoint: int | None = None
     # Rows that both models answer, or None for all.
     answers: int | None = None
+    # It answers in the base model's place, on rows that the run has answered already.
+    outside: OutsideModel | None = Field(default=None, sa_type=_holding(OutsideModel))
     verdict: Verdict | None = Field(default=None, sa_type=_holding(Verdict))
 
 
