@@ -86,9 +86,7 @@ class Survey:
 
         notes = []
         if taken is not None:
-            notes.append(
-                f"`max_rows` takes {size:,} of the {len(self.rows):,} usable rows, drawn at random."
-            )
+            notes.append(f"`max_rows` takes {size:,} of the {len(self.rows):,} usable rows, drawn at random.")
         if inherited:
             notes.append(_inheritance(len(inherited), len(still_here), is_kept=bool(groups)))
         if not groups:

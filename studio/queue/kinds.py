@@ -297,11 +297,9 @@ def _trained_rows(store: Store, session: Session, run: Run) -> list[specs.Traine
         rows.append(specs.TrainedRows(recipe=recipe, table=table if table.is_dir() else None))
     if not run.recipe.start_from:
         return rows
-    earlier, unknown = (
-        session.get(Run, run.recipe.start_from),
-        specs.TrainedRows(recipe=run.recipe, table=None),
-    )
-    return rows + (_trained_rows(store, session, earlier) if earlier else [unknown])
+    if earlier := session.get(Run, run.recipe.start_from):
+        return rows + _trained_rows(store, session, earlier)
+    return [*rows, specs.TrainedRows(recipe=run.recipe, table=None)]
 
 
 def _prepare_spec(store: Store, job: Preparation, card: str | None, for_training: bool) -> specs.Spec:

@@ -43,6 +43,12 @@ _PLAIN_WORDS = {
     "model_type": "Give each entry with its keys, as in {key: value, other_key: value}.",
     "list_type": "Give a list, as in [first, second].",
 }
+_NESTED: dict[str, type[BaseModel]] = {
+    "cluster": Cluster,
+    "rewards": Reward,
+    "graders": Reward,
+    "mix": MixedDataset,
+}
 
 
 class Recipe(BaseModel):
@@ -444,13 +450,7 @@ def explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
     """The setting that one of pydantic's errors is in, and the problem in plain words."""
     field, *inside = [part for part in mistake["loc"] if isinstance(part, str)] or ["recipe"]
     name = inside[-1] if inside else field
-    nested: dict[str, type[BaseModel]] = {
-        "cluster": Cluster,
-        "rewards": Reward,
-        "graders": Reward,
-        "mix": MixedDataset,
-    }
-    known = (nested.get(field, Recipe) if inside else Recipe).model_fields
+    known = (_NESTED.get(field, Recipe) if inside else Recipe).model_fields
     if mistake["type"] == "extra_forbidden":
         near = difflib.get_close_matches(re.sub(r"[ -]", "_", name.lower()), list(known), n=1)
         problem = "There is no such setting. " + (f"Did you mean {near[0]}?" if near else "Remove it.")
