@@ -1,5 +1,6 @@
 """Where Tuneloft keeps things, and its secrets."""
 
+import hashlib
 import hmac
 import os
 import secrets
@@ -67,6 +68,19 @@ class Home:
 
     def save_wandb_key(self, key: str) -> None:
         _write_secret(self.root / "wandb-key", key.strip())
+
+    def endpoint_key(self, origin: str) -> str | None:
+        return _read_secret(self._endpoint_key_file(origin))
+
+    def save_endpoint_key(self, origin: str, key: str) -> None:
+        """An empty key forgets the saved one."""
+        if key.strip():
+            _write_secret(self._endpoint_key_file(origin), key.strip())
+        else:
+            self._endpoint_key_file(origin).unlink(missing_ok=True)
+
+    def _endpoint_key_file(self, origin: str) -> Path:
+        return self.root / f"endpoint-key-{hashlib.sha256(origin.encode()).hexdigest()[:32]}"
 
 
 def _read_secret(path: Path) -> str | None:
