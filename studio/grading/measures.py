@@ -6,6 +6,8 @@ from sacrebleu.metrics.chrf import CHRF
 
 from ..protocol.verdict import MeasureName
 from .answers import has_number, is_arithmetic, reference_number, without_reasoning
+from .calls import call_match, read_calls, tries_to_call
+from .json_values import json_match, read_json
 
 # A measure suits the references when it suits this share of them.
 MOST = 0.9
@@ -14,10 +16,13 @@ SHORT_WORDS, SHORT_CHARACTERS = 6, 60
 _CHRF = CHRF()
 
 
+def plain(text: str) -> str:
+    """Without its reasoning, case, spacing and closing full stop."""
+    return " ".join(without_reasoning(text).casefold().split()).rstrip(".")
+
+
 def exact_match(answer: str, reference: str) -> float:
-    """Case, spacing and a closing full stop aside."""
-    plain = [" ".join(without_reasoning(text).casefold().split()).rstrip(".") for text in (answer, reference)]
-    return float(plain[0] == plain[1])
+    return float(plain(answer) == plain(reference))
 
 
 def final_number(answer: str, reference: str) -> float:
@@ -33,6 +38,8 @@ SCORERS: dict[MeasureName, Callable[[str, str], float]] = {
     "exact_match": exact_match,
     "final_number": final_number,
     "chrf": chrf,
+    "json_match": lambda answer, reference: json_match(answer, reference) or 0.0,
+    "call_match": lambda answer, reference: call_match(answer, reference) or 0.0,
 }
 
 
@@ -40,10 +47,14 @@ def choose_measure(references: Sequence[str]) -> MeasureName:
     def most(suits: Callable[[str], bool]) -> bool:
         return sum(suits(without_reasoning(text)) for text in references) >= MOST * len(references)
 
+    if any(tries_to_call(text) and read_calls(text) for text in references):
+        return "call_match"
+    if most(lambda text: read_json(text, fenced=True) is not None):
+        return "json_match"
     if most(is_arithmetic):
         return "final_number"
-    return "exact_match" if most(_is_short) else "chrf"
+    return "exact_match" if most(is_short) else "chrf"
 
 
-def _is_short(text: str) -> bool:
+def is_short(text: str) -> bool:
     return len(text) <= SHORT_CHARACTERS and len(text.split()) <= SHORT_WORDS

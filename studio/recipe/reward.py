@@ -1,4 +1,4 @@
-"""One entry of a recipe's `rewards`, and what it gives an answer."""
+"""One entry of a recipe's `rewards` or `graders`, and what it gives an answer."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
 class Reward(BaseModel):
-    """A built-in's name is enough. With `code`, the name is that of the function which it defines."""
+    """A built-in's name is enough. With `code`, the name is that of the function which it defines.
+
+    With a `rubric`, a model is the judge, and the name is yours to choose.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -17,6 +20,12 @@ class Reward(BaseModel):
     code: str | None = Field(None, max_length=200_000)
     # For `code`: the seconds that it may take over one step's answers.
     time_limit: float = Field(60, gt=0, le=86_400)
+    # For a judge: what it is to look for, an OpenAI-compatible address, and the model's name there.
+    rubric: str | None = Field(None, max_length=20_000)
+    url: str | None = Field(None, max_length=2000)
+    model: str | None = Field(None, max_length=200)
+    # For a grader of free text: the least score of a right answer.
+    pass_mark: float = 0.5
 
     @model_validator(mode="before")
     @classmethod

@@ -52,7 +52,7 @@ def test_text_is_scored_without_its_reasoning():
 
 @pytest.mark.parametrize(("name", "rows"), [("loss", 10), ("exact_match", 30)])
 def test_equal_models_are_seldom_told_apart(monkeypatch, name, rows):
-    monkeypatch.setattr("tuneloft.worker.verdict.conclusion.RESAMPLES", 200)
+    monkeypatch.setattr("tuneloft.grading.intervals.RESAMPLES", 200)
     chance = np.random.default_rng(1)
     draws = (
         chance.normal(3, 0.5, (300, 2, rows)) if name == "loss" else chance.integers(2, size=(300, 2, rows))
