@@ -33,6 +33,12 @@ SAMPLES = [
         "A small model learns this in a few minutes without a GPU. Model-written and model-labelled.",
     ),
     Sample(
+        "table-bookings",
+        "Turn messages into JSON",
+        "Messages to a restaurant, each answered with its intent, name, day and guests as JSON. It trains "
+        "without a GPU. Five rows are wrong on purpose, for you to find. Model-written and model-labelled.",
+    ),
+    Sample(
         "play-2048",
         "Write a strategy for 2048",
         "Prompts that ask for a Python function to play the game. Each answer is scored by playing it. "

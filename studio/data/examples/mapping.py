@@ -3,7 +3,8 @@
 import difflib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal, Self
 
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from ...errors import InputError
 from ...recipe import Recipe
 from ...tasks import TaskName
-from ..table import Cells, cell_text, fold
+from ..table import Cells, TableFolder, cell_text, fold
 from .messages import is_blank, unpacked
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -50,12 +51,14 @@ class MappingError(InputError):
 class Template:
     """Text with `{column}` in it. Braces around anything unlike a name, as in JSON, are just text.
 
-    Where the text is JSON, a cell is written so that it stays JSON.
+    `{reply.text}` and `{choices.0.text}` reach into a cell. Where the text is JSON, a cell is written so that
+    it stays JSON.
     """
 
     def __init__(self, field: str, source: str, columns: Sequence[str]) -> None:
         self.source = source
-        self.columns: list[str] = []
+        self._field = field
+        self._places: list[Place] = []
         self._texts = [""]
         # Nested JSON ends in "}}" too, so doubling only escapes in a template that also opens with it.
         pattern = r"\{\{|\}\}|\{([^{}\n]+)\}" if "{{" in source else r"\{([^{}\n]+)\}"
@@ -65,28 +68,79 @@ class Template:
             position = match.end()
             if match[1] is None:
                 self._texts[-1] += match[0][0]
-            elif (column := _find_column(field, match[1], columns)) is None:
+            elif (place := _find_place(field, match[1], columns)) is None:
                 self._texts[-1] += match[0]
             else:
-                self.columns.append(column)
+                self._places.append(place)
                 self._texts.append("")
         self._texts[-1] += source[position:]
         self._writers = _writers_between(self._texts)
+        self.columns = [place.column for place in self._places]
+
+    def _values(self, cells: Cells) -> Iterator[tuple[Callable[[Any], str], Any]]:
+        """Each with its writer."""
+        return zip(self._writers, (place.value(cells) for place in self._places), strict=True)
 
     def fill(self, cells: Cells) -> str:
-        values = (write(cell(cells, name)) for write, name in zip(self._writers, self.columns, strict=True))
+        values = (write(value) for write, value in self._values(cells))
         return self._texts[0] + "".join(v + text for v, text in zip(values, self._texts[1:], strict=True))
 
     def has_only_blanks(self, cells: Cells) -> bool:
         # In JSON, an empty list says something.
-        values = zip(self._writers, (cell(cells, name) for name in self.columns), strict=True)
+        values = self._values(cells)
         return bool(self.columns) and all(
             not cell_text(value).strip() and (write is cell_text or value != []) for write, value in values
         )
 
     def joins_a_list(self, cells: Cells) -> bool:
-        values = (cell(cells, n) for n, w in zip(self.columns, self._writers, strict=True) if w is cell_text)
+        values = (value for write, value in self._values(cells) if write is cell_text)
         return any(isinstance(value, list) and cell_text(value)[:1] != "[" for value in values)
+
+    def check_fields(self, table: TableFolder) -> None:
+        """A field that no row has is a typing mistake."""
+        for place in self._places:
+            if place.fields and all(place.value(row.cells) is None for row in table):
+                first = next((value for row in table if (value := cell(row.cells, place.column))), None)
+                raise MappingError(
+                    self._field,
+                    f"The {self._field} template names {{{place}}}, but no row has that field. "
+                    f'The column "{place.column}" holds, for instance, {cell_text(first)[:120] or "nothing"}',
+                )
+
+
+@dataclass(frozen=True)
+class Place:
+    """A column, and the keys or positions that lead into its cells."""
+
+    column: str
+    fields: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return ".".join([self.column, *self.fields])[:80]
+
+    def value(self, cells: Cells) -> Any:
+        value = cell(cells, self.column)
+        for name in self.fields:
+            value = unpacked(value)
+            if isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", name):
+                value = value[int(name)] if -len(value) <= int(name) < len(value) else None
+            else:
+                value = cell(value, name) if isinstance(value, dict) else None
+        return value
+
+
+def remarks_on_fields(templates: Iterable[Template], cells: Cells) -> Iterator[str]:
+    """The fields that templates name and this row lacks, and those beside them that are not used."""
+    places = [place for template in templates for place in template._places]
+    for place in (place for place in places if place.fields):
+        if place.value(cells) is None:
+            yield f"{{{place}}} is missing, and is left empty"
+        holder, depth = Place(place.column, place.fields[:-1]), len(place.fields) - 1
+        if isinstance(beside := unpacked(holder.value(cells)), dict) and holder not in places:
+            inside = (one for one in places if Place(one.column, one.fields[:depth]) == holder)
+            named = {fold(one.fields[depth]) for one in inside}
+            for name in (name for name in beside if fold(name) not in named and not is_blank(beside[name])):
+                yield f"The field {{{Place(place.column, (*holder.fields, name))}}} is not used"
 
 
 def _writers_between(texts: list[str]) -> list[Callable[[Any], str]]:
@@ -141,6 +195,22 @@ def cell(cells: Cells, column: str | None) -> object:
 def list_columns(columns: Sequence[str], most: int = 20) -> str:
     shown = ", ".join(f'"{column[:60]}"' for column in columns[:most])
     return shown + (f" and {len(columns) - most} more" if len(columns) > most else "")
+
+
+def _find_place(field: str, name: str, columns: Sequence[str]) -> Place | None:
+    """A column whose own name has a dot comes before a field of that name."""
+    if fold(name) not in map(fold, columns):
+        steps = re.sub(r"\[(-?\d+)\]", r".\1", name.strip()).split(".")
+        for count in range(len(steps) - 1, 0, -1):
+            head = ".".join(steps[:count])
+            if (
+                all(steps)
+                and fold(head) in map(fold, columns)
+                and (column := _find_column(field, head, columns))
+            ):
+                return Place(column, tuple(steps[count:]))
+    column = _find_column(field, name, columns)
+    return None if column is None else Place(column)
 
 
 def _find_column(field: str, name: str, columns: Sequence[str]) -> str | None:
