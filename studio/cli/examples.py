@@ -27,7 +27,7 @@ data = Typer(no_args_is_help=True)
 
 @data.command("show")
 def show_data(
-    file: Annotated[Path, Argument(metavar="FILE")],
+    file: Annotated[Path, Argument(metavar="FILE", help="A file, a folder or a zip.")],
     prompt: Annotated[str | None, Option(help="What the user says, as in 'Quote about: {tags}'.")] = None,
     answer: Annotated[str | None, Option(help="What the model should reply, as in '{quote}'.")] = None,
     system: Annotated[str | None, Option(help="Standing instructions.")] = None,

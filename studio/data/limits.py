@@ -14,6 +14,34 @@ MAX_EXPANSION = 200
 MAX_WORKBOOK_BYTES = 2**30
 # So is a JSON object that holds a table by column or by id.
 MAX_DOCUMENT_CHARACTERS = 100_000_000
+# In a folder or a zip.
+MAX_FILES = 10_000
+# Of all the PDFs in a dataset.
+MAX_PAGES = 50_000
+# These are parsed whole, into many times their size.
+MAX_HTML_BYTES = 10 * 2**20
+MAX_WORD_MARKUP_BYTES = 100 * 2**20
+
+
+def check_files(count: int) -> None:
+    if count > MAX_FILES:
+        raise InputError(
+            f"There are over {MAX_FILES:,} files, which is the limit. Give a folder with fewer, or join them."
+        )
+
+
+def check_pages(count: int) -> None:
+    if count > MAX_PAGES:
+        raise InputError(
+            f"There are over {MAX_PAGES:,} pages of PDF, which is the limit. Use a part of them."
+        )
+
+
+def check_markup(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(
+            f"{name} is over the limit of {limit >> 20} MB of markup. Split it into several files."
+        )
 
 
 def check_file_size(size: int) -> None:

@@ -52,14 +52,64 @@ addEventListener("pageshow", countTicks);
 
 // Uploads
 
+// Starlette takes no more in one request.
+const MOST_FILES = 1000;
+
 for (const kind of ["dragenter", "dragleave", "drop"]) {
   on(kind, ({ target }) => target.closest?.(".drop")?.classList.toggle("over", kind === "dragenter"));
 }
+
+// A folder's files are sent through the zone's one field, each named by its path.
+const isHidden = (path) => path.split("/").slice(1).some((name) => name.startsWith("."));
+function uploadFolder(input, found) {
+  const chosen = new DataTransfer();
+  for (const [path, file] of found) if (!isHidden(path)) chosen.items.add(new File([file], path));
+  if (!chosen.files.length) return showTrouble("The folder holds no files. Choose another.");
+  input.files = chosen.files;
+  input.dispatchEvent(new Event("change", { bubbles: true }));
+}
+async function collect(entry, found) {
+  if (entry.isFile) return found.push([entry.fullPath.slice(1), await new Promise((...ends) => entry.file(...ends))]);
+  // A reader gives its entries a batch at a time.
+  for (let reader = entry.createReader(), batch; (batch = await new Promise((...ends) => reader.readEntries(...ends))).length; ) {
+    for (const inner of batch) if (found.length <= MOST_FILES && !inner.name.startsWith(".")) await collect(inner, found);
+  }
+}
+on("click", ({ target }) => target.matches("[data-choose-folder]") && target.form.querySelector("#folder").click());
+// Captured, so that the form is not sent before its field is filled.
+document.addEventListener(
+  "change",
+  (event) => {
+    if (!event.target.matches("#folder")) return;
+    event.stopPropagation();
+    uploadFolder(event.target.form.file, [...event.target.files].map((file) => [file.webkitRelativePath, file]));
+    event.target.value = "";
+  },
+  true,
+);
+on("drop", async (event) => {
+  const input = event.target.closest?.(".drop")?.querySelector("[multiple]");
+  const entries = [...(event.dataTransfer?.items ?? [])].map((item) => item.webkitGetAsEntry()).filter(Boolean);
+  if (!input || !entries.some((entry) => entry.isDirectory)) return;
+  event.preventDefault();
+  const found = [];
+  try {
+    for (const entry of entries) await collect(entry, found);
+  } catch (error) {
+    return showTrouble(`The browser could not read the folder: ${error.message} Zip it, and drop the zip.`);
+  }
+  uploadFolder(input, found);
+});
 on("htmx:confirm", (event) => {
   const input = event.target.querySelector(":scope > [type=file]");
-  if (!input || input.files[0]?.size <= Number(input.dataset.mostBytes)) return;
+  if (!input) return;
+  const { files, dataset: { mostBytes } } = input;
+  if (files.length > MOST_FILES) {
+    showTrouble(`An upload takes up to ${MOST_FILES.toLocaleString("en")} files. Zip them, or give the folder's path.`);
+  } else if ([...files].reduce((sum, file) => sum + file.size, 0) > Number(mostBytes)) {
+    showTrouble(`The ${files.length > 1 ? "upload" : "file"} is over the limit of ${mostBytes / 2 ** 30} GB. Use a part of it.`);
+  } else if (files.length) return;
   event.preventDefault();
-  if (input.files.length) showTrouble(`The file is over the limit of ${input.dataset.mostBytes / 2 ** 30} GB. Use a part of it.`);
 });
 on("htmx:xhr:progress", ({ target, detail }) => {
   if (!target.matches(".drop") || !detail.lengthComputable) return;

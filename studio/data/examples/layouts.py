@@ -16,6 +16,7 @@ from .converters import (
 )
 from .mapping import cell
 from .messages import TRUTHS, is_blank, is_conversation, unpacked
+from .prompts import read_as_prompts
 from .trees import ChatGptConverter, ReplyTreeConverter
 
 LayoutKind = Literal["conversation", "pair", "preference", "text"]
@@ -69,7 +70,7 @@ _AROUND_SIDES = {"prompt": _CONVERSATIONS + _PROMPTS} | _AROUND_A_PROMPT
 # Beside `text`, these only describe a document. Any other column may be a label that the user wants learnt.
 _ABOUT_A_TEXT = re.compile(
     r"|(\w+_)?(id|url|date|time|timestamp|count|path)|idx|index|unnamed\w*|column_\d+"
-    r"|title|source|meta|metadata|language|lang|license|language_score|dump|split|file|file_?name"
+    r"|title|source|meta|metadata|language|lang|license|language_score|dump|split|file|file_?name|page|heading"
 )
 
 
@@ -173,6 +174,8 @@ def recognise(columns: Iterable[str], sample: Sequence[Row] = ()) -> Layout | No
         others = by_name.keys() - set(map(fold, parts.values()))
         if known.beside and not all(map(known.beside.fullmatch, others)):
             continue
+        if known.kind == "text" and _asks(parts["text"], sample):
+            continue
         if all(_may_hold(check, parts[part], sample) for part, check in known.holds.items()):
             name = known.name.format(**{part: fold(column) for part, column in parts.items()})
             parts = _claim(by_name, known.columns | known.optional)
@@ -185,6 +188,32 @@ def prompts_layout(columns: Iterable[str]) -> Layout:
     by_name = {fold(column): column for column in reversed(list(columns))}
     return Layout(
         "Prompts", "pair", _claim(by_name, _PAIR | {"prompt": (*_PROMPTS, "text")} | _AROUND_A_PAIR)
+    )
+
+
+def holds_only_prompts(sample: Sequence[Row]) -> bool:
+    """Whether the rows ask, and no column could be an answer."""
+    filled = dict.fromkeys(name for row in sample for name, value in row.cells.items() if not is_blank(value))
+    if (layout := recognise(filled, sample)) is not None:
+        column = layout.parts.get("conversation") if "answer" not in layout.parts else None
+        chats = [unpacked(cell(row.cells, column)) for row in sample] if column else []
+        return bool(chats) and all(map(_is_unanswered, chats))
+    parts = prompts_layout(filled).parts
+    if "prompt" not in parts or parts.keys() & {"answer", "reference", "reasoning"}:
+        return False
+    if not all(_ABOUT_A_TEXT.fullmatch(fold(name)) for name in filled if name not in parts.values()):
+        return False
+    return fold(parts["prompt"]) != "text" or _asks(parts["prompt"], sample)
+
+
+def _asks(column: str, sample: Sequence[Row]) -> bool:
+    return read_as_prompts([cell_text(cell(row.cells, column)) for row in sample])
+
+
+def _is_unanswered(turns: Any) -> bool:
+    return isinstance(turns, list) and all(
+        isinstance(turn, dict) and turn.get("role", turn.get("from")) in ("system", "user", "human")
+        for turn in turns
     )
 
 

@@ -7,8 +7,10 @@ from statistics import mean
 from typing import Any
 
 from ..table import Row, cell_text, fold
+from .layouts import holds_only_prompts
 from .mapping import Mapping, list_columns
 from .messages import MEDIA_NAME, is_turn, unpacked
+from .prompts import ONLY_PROMPTS
 
 _PROMPT_NAMES = (
     "prompt",
@@ -57,7 +59,7 @@ def obstacle_to_proposing(rows: Sequence[Row]) -> str | None:
     nested = [name for name in columns if any(_holds_turns(unpacked(row.cells.get(name))) for row in rows)]
     if nested:
         return f"There are turns in {list_columns(nested)}. For prompts alone, set `task: grpo`. {_RESHAPE}"
-    return None
+    return ONLY_PROMPTS if holds_only_prompts(rows) else None
 
 
 def propose(rows: Sequence[Row]) -> Mapping:

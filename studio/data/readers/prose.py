@@ -4,11 +4,25 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
+from ..examples.prompts import read_as_prompts
 from ..table import Row
 from .decoding import lines
 
 # A file without blank lines or headings still needs rows, so one this long ends at the next line break.
 LONGEST_ROW = 20_000
+_LINES_SAMPLED = 200
+
+
+def is_list_of_prompts(opening: str) -> bool:
+    """One to a line. Prompts of several lines, with blank lines between, are read as paragraphs."""
+    sample = [line for line in opening.split("\n", _LINES_SAMPLED)[:_LINES_SAMPLED] if line.strip()]
+    return read_as_prompts(sample)
+
+
+def read_prompts(text: TextIO) -> Iterator[Row]:
+    return (
+        Row(number, {"prompt": line.strip()}) for number, line in enumerate(lines(text), 1) if line.strip()
+    )
 
 
 def read(text: TextIO, markdown: bool) -> Iterator[Row]:

@@ -79,8 +79,6 @@ def read(stream: BinaryIO, notes: list[str]) -> Iterator[Row | Skip]:
 def _check_archive(stream: BinaryIO) -> None:
     with zipfile.ZipFile(stream) as archive:
         members = archive.infolist()
-    if not any(member.filename.startswith("xl/") for member in members):
-        raise InputError("The file is a zip archive, not an XLSX workbook. Unzip it, or save it as XLSX.")
     unpacked = sum(member.file_size for member in members)
     limits.check_expansion(stream.seek(0, 2), unpacked)
     if unpacked > limits.MAX_WORKBOOK_BYTES:

@@ -7,7 +7,7 @@ from ...data.samples import SAMPLES, find_sample
 from ...errors import InputError
 from ...models.hub_address import hub_address
 from ...recipe.presets import PRESETS
-from ...service import datasets
+from ...service import datasets, uploads
 from ...store.database import Store
 from ...store.tables import Dataset
 from ..dependencies import TheStore
@@ -38,8 +38,8 @@ def source_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
 
 
 @router.post("/{draft_id}/upload")
-def upload(request: Request, store: TheStore, draft: TheDraft, file: UploadFile) -> Response:
-    return _use(request, store, draft, datasets.upload_dataset(store, file.filename or "", file.file))
+def upload(request: Request, store: TheStore, draft: TheDraft, file: list[UploadFile]) -> Response:
+    return _use(request, store, draft, uploads.upload_files(store, file))
 
 
 @router.post("/{draft_id}/source")
@@ -69,7 +69,7 @@ def choose_from_hub(request: Request, store: TheStore, draft: TheDraft, posted: 
     source, config, split = draft.hub.values()
     try:
         if not source:
-            raise InputError("Give a Hub id such as owner/name, or the path of a file.")
+            raise InputError("Give a Hub id such as owner/name, or the path of a file or a folder.")
         if address := hub_address(source, of_dataset=True):
             source, config, split = address.id, config or address.config or "", split or address.split or ""
         dataset = datasets.add_dataset(store, source, config or None, split or None)

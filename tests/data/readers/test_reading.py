@@ -297,7 +297,7 @@ REFUSED = {
     "cut.xlsx": (SAME_ROWS["titled.xlsx"][:-200], "damaged"),
     "page.csv": ("<!DOCTYPE html><html></html>", "web page"),
     "old.xls": (b"\xd0\xcf\x11\xe0" + bytes(100), "Save it as plain XLSX"),
-    "rows.zip": (zipped("rows.csv", "q,a"), "zip archive"),
+    "rows.zip": (zipped("rows.csv", "q,a"), "Nothing in rows.zip can be read. rows.csv. No usable rows"),
     "picture.csv": (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "binary"),
     "rows.yaml": ("- q: Hi\n", "format that is not read"),
     "deep.jsonl": (f'{GOOD}\n{{"q": {"[" * 70}{"]" * 70}}}', "Row 2 is nested more than 64"),

@@ -1,0 +1,154 @@
+"""Several files become one table: documents as passages, or the shards of a table one after the other."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import InputError
+from ..protocol.specs import Progress
+from . import limits
+from .passages import DOCUMENTS
+from .readers import folders, pdf
+from .readers.folders import Member
+from .table import Row, Skip, TableFolder, fold, row_number
+
+# Begins each note about what was not read.
+LEFT_OUT = "Left out: "
+# Reads a file, known by a name, into a table folder.
+ReadFile = Callable[[Path, str, Path], None]
+
+_NAMES_SHOWN = 20
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog|citation|notice|dataset_(info|dict)s?)(_\w*)?")
+_TRAINING = {"train", "training"}
+_HELD_OUT = {"test", "testing", "validation", "valid", "val", "dev", "eval"}
+
+
+@dataclass(frozen=True)
+class _Part:
+    name: str
+    rows: TableFolder
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return frozenset(map(fold, self.rows.table.columns))
+
+    @property
+    def is_document(self) -> bool:
+        return self.rows.table.format == DOCUMENTS
+
+    @property
+    def is_data(self) -> bool:
+        return not _ABOUT_THE_DATA.fullmatch(fold(Path(self.name).name))
+
+    def is_named(self, words: set[str]) -> bool:
+        return not words.isdisjoint(re.findall(r"[a-z]+", self.name.lower()))
+
+
+def join(
+    members: list[Member], name: str, scratch: Path, read: ReadFile, notes: list[str], progress: Progress
+) -> tuple[str, Iterator[Row | Skip]]:
+    """The format and the rows. Each file is read by itself first, so one that fails half way gives none."""
+    files = []
+    for place, member in enumerate(members):
+        progress("Unpacking", place, len(members))
+        files.append(folders.on_disk(member, scratch / f"{place}.file"))
+    _check_pages(files)
+    problems = [
+        f"{file.name} {file.problem}" for file in files if file.problem not in (None, folders.NOT_READ)
+    ]
+    parts, size = list[_Part](), 0
+    for place, file in enumerate(files):
+        if file.path is None:
+            continue
+        progress(f"Reading {file.name}", place, len(files))
+        try:
+            read(file.path, file.name, scratch / str(place))
+        except InputError as error:
+            problems.append(str(error) if str(error).startswith(file.name) else f"{file.name}. {error}")
+            continue
+        parts.append(_Part(file.name, TableFolder(scratch / str(place))))
+        limits.check_file_size(size := size + parts[-1].rows.table.size_bytes)
+    if others := [file.name for file in files if file.problem == folders.NOT_READ]:
+        problems.append(f"{_listed(others)} {'is' if len(others) == 1 else 'are'} in no format that is read.")
+    if not parts:
+        causes = " ".join(problems[:_NAMES_SHOWN]) or "It holds no files."
+        raise InputError(f"Nothing in {name} can be read. {causes} Give tables, or PDF, DOCX, HTML or text.")
+    chosen = _choose(parts, problems)
+    notes.append(_summary(chosen))
+    notes += [LEFT_OUT + problem for problem in problems]
+    for part in chosen:
+        notes += [note if part.name in note else f"{part.name}: {note}" for note in part.rows.table.notes]
+    return ", ".join(dict.fromkeys(part.rows.table.format for part in chosen)), _rows(chosen)
+
+
+def _check_pages(files: list[Member]) -> None:
+    pages = 0
+    for file in files:
+        if file.path and file.name.lower().endswith(".pdf"):
+            with file.path.open("rb") as stream:
+                limits.check_pages(pages := pages + pdf.count_pages(stream))
+
+
+def _choose(parts: list[_Part], problems: list[str]) -> list[_Part]:
+    """Documents or tables, whichever there are more of. A README is no evidence for either."""
+
+    def leave_out(some: list[_Part], reason: str) -> None:
+        if some:
+            problems.append(f"{_listed([part.name for part in some])}, {reason}")
+
+    documents = [part for part in parts if part.is_document]
+    tables = [part for part in parts if not part.is_document]
+    if not tables or sum(part.is_data for part in documents) > sum(part.is_data for part in tables):
+        leave_out(tables, "since this is a set of documents. Add tables by themselves.")
+        return documents
+    leave_out(documents, "since this is a table. Add documents by themselves.")
+    if any(part.is_named(_TRAINING) for part in tables):
+        held_out = [part for part in tables if part.is_named(_HELD_OUT) and not part.is_named(_TRAINING)]
+        leave_out(held_out, "named as a split that is not for training. Use it as `eval_dataset`.")
+        tables = [part for part in tables if part.is_named(_TRAINING) or not part.is_named(_HELD_OUT)]
+    rows: dict[frozenset[str], int] = defaultdict(int)
+    for part in tables:
+        rows[part.columns] += part.rows.table.rows * part.is_data
+    main = max(rows, key=rows.__getitem__)
+    # A shard may lack a column that few rows have, such as `tools`.
+    fitting = {columns for columns in rows if columns <= main or columns >= main}
+    leave_out(
+        [part for part in tables if part.columns not in fitting],
+        f"with other columns than most rows have ({_listed(sorted(main))}). Rename them to join it.",
+    )
+    return [part for part in tables if part.columns in fitting]
+
+
+def _summary(parts: list[_Part]) -> str:
+    if parts[0].is_document:
+        count = sum(part.rows.table.rows for part in parts)
+        documents = f"{len(parts):,} document{'s' * (len(parts) > 1)}"
+        return f"{documents} gave {count:,} passage{'s' * (count > 1)}: {_listed([p.name for p in parts])}."
+    if len(parts) == 1:
+        return f"The rows are those of {parts[0].name}."
+    shards = [f"{part.name} ({part.rows.table.rows:,})" for part in parts]
+    return f"The rows of {len(parts):,} files were joined, and are numbered on: {_listed(shards)}."
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _rows(parts: list[_Part]) -> Iterator[Row | Skip]:
+    spellings: dict[str, str] = {}
+    last = 0
+    for part in parts:
+        before, columns = last, part.rows.table.columns
+        # "Question" in one shard is "question" in the next. Within a file they stay two columns.
+        names = {name: spellings.setdefault(fold(name), name) for name in columns}
+        if len(part.columns) < len(columns):
+            names = {name: name for name in columns}
+        for item in part.rows.with_unreadable():
+            last = before + row_number(item)
+            if isinstance(item, Row):
+                yield Row(last, {names[name]: value for name, value in item.cells.items()})
+            else:
+                yield Skip(last, f"{part.name}, row {item.row}: {item.reason}")
