@@ -1,4 +1,10 @@
-"""A table folder: a dataset's rows as they were typed, before any meaning is given to its columns."""
+"""A table folder: a dataset's rows as they were typed, before any meaning is given to its columns.
+
+table.json    the Table
+rows.*        the rows as they were read, by number
+unreadable.*  why each of the others could not be read
+changes.*     in an edited version: each row that differs from those, or null if it is excluded
+"""
 
 import hashlib
 import heapq
@@ -18,7 +24,7 @@ from pydantic import BaseModel
 from ..errors import InputError, NotFoundError
 from ..files import bytes_in
 from . import limits
-from .records import Records, RecordWriter, to_json
+from .records import ChangedRecords, Records, RecordWriter, to_json
 
 Cells = dict[str, Any]
 ZERO_BYTES = "It holds zero bytes, as a crash leaves them. Check that the file is whole."
@@ -62,14 +68,22 @@ class Edit(BaseModel):
     excluded: int = 0
     added: int = 0
     note: str = ""
+    # The disk has no hard links, so the unchanged rows could not be shared.
+    copied: bool = False
 
 
 class TableFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.table = Table.model_validate_json((path / "table.json").read_bytes())
-        self._rows = Records(path / "rows")
-        self._unreadable = Records(path / "unreadable")
+        rows, unreadable = Records(path / "rows"), Records(path / "unreadable")
+        self.changes = {
+            number: None if line == b"null\n" else line for number, line in Records(path / "changes").lines()
+        }
+        self._rows = ChangedRecords(rows, self.changes) if self.changes else rows
+        self._unreadable = (
+            ChangedRecords(unreadable, dict.fromkeys(self.changes)) if self.changes else unreadable
+        )
 
     def __iter__(self) -> Iterator[Row]:
         return (Row(*record) for record in self._rows)
@@ -88,6 +102,10 @@ class TableFolder:
     def cells(self, number: int) -> Cells | None:
         cells: Cells | None = self._rows.find(number)
         return cells
+
+    def why_unreadable(self, number: int) -> str | None:
+        reason: str | None = self._unreadable.find(number)
+        return reason
 
     def row(self, number: int) -> Row:
         if (cells := self.cells(number)) is None:
@@ -153,7 +171,7 @@ def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: 
     checksum = hashlib.sha256()
     with RecordWriter(folder / "rows") as rows, RecordWriter(folder / "unreadable") as unreadable:
         for item in source:
-            line = _encode(item) if isinstance(item, Row) else item
+            line = encode_row(item) if isinstance(item, Row) else item
             if isinstance(line, Skip):
                 line = to_json(line.reason).encode(errors="replace")
                 unreadable.add_encoded(row_number(item), line)
@@ -184,7 +202,7 @@ def nothing_readable(unreadable: Records) -> InputError:
     return InputError("No usable rows: the data is empty, or only names its columns. Add some rows.")
 
 
-def _encode(row: Row) -> bytes | Skip:
+def encode_row(row: Row) -> bytes | Skip:
     limits.check_columns(len(row.cells))
     if is_too_deep(row.cells):
         raise limits.row_too_deep(row.number)

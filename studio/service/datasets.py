@@ -17,7 +17,7 @@ from ..models.catalog import HUB_ID
 from ..queue import kinds, states
 from ..store.database import Store, table_folder
 from ..store.tables import Dataset, Status
-from . import records
+from . import records, versions
 from .removals import Removals
 
 LOOKS_LIKE_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|xlsx?|parquet|txt|md|gz|zip)|[./].*", re.IGNORECASE)
@@ -26,10 +26,12 @@ HUB_SECONDS = 10
 
 
 def add_dataset(store: Store, source: str, config: str | None = None, split: str | None = None) -> Dataset:
-    """The dataset that a recipe's `dataset:` names: an id, `sample:NAME`, a path or a Hub id."""
+    """What a recipe's `dataset:` names: an id, `NAME@VERSION`, `sample:NAME`, a path or a Hub id."""
     config, split = config and as_text(config), split and as_text(split)
     with store.read() as session:
         known = session.get(Dataset, as_text(source))
+        if known is None and "@" in source and not existing_path(source):
+            known = versions.named_version(session, as_text(source))
     if known and (known.active or known.status == Status.finished):
         return _part_of(store, known, config, split)
     if known or LOOKS_LIKE_ID.fullmatch(source):
@@ -69,8 +71,10 @@ def existing_path(text: str) -> Path | None:
         return None
 
 
-def upload_dataset(store: Store, filename: str, content: BinaryIO) -> Dataset:
-    return _add_copy(store, _plain_name(filename), content)
+def upload_dataset(store: Store, filename: str, content: BinaryIO, version_of: str | None = None) -> Dataset:
+    """It is the next version of the dataset with the id `version_of`, or else of one with the same name."""
+    earlier = records.get(store, Dataset, version_of) if version_of else None
+    return _add_copy(store, _plain_name(filename), content, earlier=earlier)
 
 
 def _add_file(store: Store, path: Path) -> Dataset:
@@ -85,7 +89,9 @@ def _add_file(store: Store, path: Path) -> Dataset:
         return _add_copy(store, _plain_name(as_text(path.name)), content, as_text(str(path)))
 
 
-def _add_copy(store: Store, name: str, content: BinaryIO, source: str | None = None) -> Dataset:
+def _add_copy(
+    store: Store, name: str, content: BinaryIO, source: str | None = None, earlier: Dataset | None = None
+) -> Dataset:
     """The id and the rows both come from one private copy, whatever becomes of the original."""
     with tempfile.TemporaryDirectory(dir=store.home.jobs, prefix="upload-") as scratch:
         path = Path(scratch, name)
@@ -100,7 +106,11 @@ def _add_copy(store: Store, name: str, content: BinaryIO, source: str | None = N
                 return known
             kept.parent.mkdir(parents=True, exist_ok=True)
             path.replace(kept)
-            return _enqueue(store, session, wanted)
+            # Files of one name in two folders are two datasets.
+            alike = {"source": source} if source else {"name": name}
+            return _enqueue(
+                store, session, wanted, earlier or versions.last_like(session, from_hub=False, **alike)
+            )
 
 
 def _id_beyond_doubt(session: Session, id: str) -> str:
@@ -134,7 +144,7 @@ def _add_from_hub(
             known.caveat = None
             return known
         wanted = Dataset.model_validate({**part, "id": id, "name": hub_id, "hub_revision": commit})
-        return _enqueue(store, session, wanted)
+        return _enqueue(store, session, wanted, versions.last_like(session, **part))
 
 
 def _newest_commit(store: Store, hub_id: str) -> str | None:
@@ -153,8 +163,11 @@ def _is_usable(store: Store, dataset: Dataset) -> bool:
     return dataset.active or (dataset.status == Status.finished and has_rows)
 
 
-def _enqueue(store: Store, session: Session, wanted: Dataset) -> Dataset:
+def _enqueue(store: Store, session: Session, wanted: Dataset, earlier: Dataset | None = None) -> Dataset:
+    """It becomes the next version of `earlier`, unless it has been a version before."""
     dataset = session.get(Dataset, wanted.id) or wanted
+    if earlier and (dataset is wanted or dataset.status != Status.finished):
+        versions.make_next(session, dataset, earlier)
     dataset.name, dataset.source, dataset.table = wanted.name, wanted.source, None
     # Nothing vouches for rows that are there already, as after a lost database.
     shutil.rmtree(table_folder(store, dataset.id), ignore_errors=True)
@@ -173,6 +186,7 @@ def delete_dataset(store: Store, id: str) -> None:
     with store.write() as session:
         dataset = kinds.find(session, Dataset, id)
         Removals(store, session).of_dataset(dataset).check()
+        versions.retire(session, dataset)
         records.forget(session, dataset)
         # Inside the transaction, because adding the same file again gives the same folders.
         shutil.rmtree(table_folder(store, id), ignore_errors=True)
