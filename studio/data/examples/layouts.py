@@ -174,7 +174,8 @@ def recognise(columns: Iterable[str], sample: Sequence[Row] = ()) -> Layout | No
         others = by_name.keys() - set(map(fold, parts.values()))
         if known.beside and not all(map(known.beside.fullmatch, others)):
             continue
-        if known.kind == "text" and _asks(parts["text"], sample):
+        # Passages are a document's, however many of them end in a question.
+        if known.kind == "text" and "file" not in others and _asks(parts["text"], sample):
             continue
         if all(_may_hold(check, parts[part], sample) for part, check in known.holds.items()):
             name = known.name.format(**{part: fold(column) for part, column in parts.items()})
