@@ -209,8 +209,8 @@ def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
     on_gpu, packed = setup.device.kind != "cpu", setup.engine == "tuned"
     flops = speed.flops / (8 if on_gpu and setup.precision == "fp32" else 1)
     passes = 3 if setup.method == "full" else 2
-    # DPO, and GRPO with a KL term, first score each row under the model and under its reference.
-    passes += 2 * (TASKS[setup.task].weighs_tokens and setup.recipe.beta_for(setup.task) > 0)
+    task = TASKS[setup.task]
+    passes += task.scoring_passes * (task.weighs_tokens and setup.recipe.beta_for(setup.task) > 0)
     layer_passes = passes + setup.checkpointed_layers / shape.layers
 
     kept = sum(shape.census.kept) + shape.layers * _also_kept(setup)
@@ -277,6 +277,11 @@ def compile_seconds(shape: ModelShape, engine: Literal["tuned", "stock"]) -> flo
 def verdict_seconds(training_seconds: float) -> float:
     """Answering held-out rows is given a tenth of the training time, and short runs somewhat more."""
     return max(15.0, training_seconds / 10)
+
+
+def suspect_seconds(training_seconds: float, on_gpu: bool) -> float:
+    """The most that scoring the training rows may take. On a CPU, a few hundred rows need minutes."""
+    return max(10.0 if on_gpu else 180.0, training_seconds / 10)
 
 
 def disk_bytes(setup: Setup) -> int:

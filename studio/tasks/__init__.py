@@ -8,12 +8,15 @@ from typing import Literal
 from .base import Task
 from .dpo import Dpo
 from .grpo import Grpo
+from .kto import Kto
 from .supervised import PlainText, Sft
 
-TaskName = Literal["sft", "text", "dpo", "grpo"]
-TASKS: dict[TaskName, Task] = {task.name: task for task in (Sft(), PlainText(), Dpo(), Grpo())}
+TaskName = Literal["sft", "text", "dpo", "grpo", "kto"]
+TASKS: dict[TaskName, Task] = {task.name: task for task in (Sft(), PlainText(), Dpo(), Grpo(), Kto())}
 # What a recipe means if it lists rewards and names no task.
 REWARDED_TASK = Grpo.name
+# What is offered for a table that marks answers as good or bad.
+FEEDBACK_TASK = Kto.name
 
 
 def task_named(name: str | None) -> Task:

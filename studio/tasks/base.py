@@ -45,7 +45,7 @@ class Task:
     trainer = "tuneloft.worker.train.sft:SftTrainer"
 
     # What the mapper makes of a row of the table.
-    example_kind: Literal["conversation", "text", "preference", "prompt"] = "conversation"
+    example_kind: Literal["conversation", "text", "preference", "prompt", "feedback"] = "conversation"
     # Rows of the token file that belong together, and are never parted.
     rows_per_example = 1
     has_prompts = True
@@ -53,6 +53,8 @@ class Task:
     writes_answers = False
     # The loss is made from log-probabilities, so it needs whole logits, no dropout and no FSDP.
     weighs_tokens = False
+    # Then, with a beta, each row is first scored under the model and under its reference.
+    scoring_passes = 2
     # What the audit counts, and what `batch_size` does, in the singular.
     example_unit, batch_unit = "row", "row"
 

@@ -64,6 +64,10 @@ class Converter(ABC):
         check_conversation(messages)
         return self._with_tools(messages, messages=messages)
 
+    def as_feedback(self) -> dict[str, Any]:
+        """The mapper adds the row's thumb."""
+        return self.as_conversation()
+
     def as_prompt(self) -> dict[str, Any]:
         """Everything before the last answer. That answer, if there is one, is only for rewards to read."""
         turns, answer = self._prompt_and_answer()

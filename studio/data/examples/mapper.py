@@ -14,8 +14,8 @@ from ...tasks import TASKS, TaskName, task_named
 from ..importing import import_file
 from ..table import Cells, Row, Skip, TableFolder, fold
 from .layouts import Layout, prompts_layout, recognise
-from .mapping import Mapping, MappingError, Template, cell, list_columns
-from .marks import MarkedBad, Marks, sheet_errors
+from .mapping import Mapping, MappingError, Template, cell, list_columns, remarks_on_fields
+from .marks import MarkedBad, Marks, Thumbs, ThumbsDown, is_thumb_name, sheet_errors
 from .messages import BadRow, Message, as_context, is_answer
 from .proposals import obstacle_to_proposing, propose, text_columns
 from .usage import ColumnUsage, WatchedParts
@@ -34,6 +34,7 @@ class Example:
     row: int
     # {"messages"}, {"text"} or {"prompt", "chosen", "rejected"}; a conversation may also have "tools".
     # For GRPO, "messages" is the prompt alone, beside an "answer" or None, and the row's own "columns".
+    # For KTO, "messages" is beside a "label", which is true for a thumbs-up.
     data: dict[str, Any]
     # The row's columns that hold something, and are no part of `data`.
     unused: tuple[str, ...] = ()
@@ -51,6 +52,8 @@ class Mapper:
             for part in ("system", "prompt", "answer")
             if (source := getattr(mapping, part))
         }
+        for template in self._templates.values():
+            template.check_fields(table)
         self.layout = self._choose_layout(table_layout(table), sample)
         fitting = (task.name for task in TASKS.values() if task.example_kind == self.layout.kind)
         self.task: TaskName = task_named(mapping.task or next(fitting, None)).name
@@ -61,6 +64,9 @@ class Mapper:
         others = [
             name for name in table.table.columns if fold(name) not in taken and self.layout.kind != "text"
         ]
+        self._thumbs = Thumbs(others, sample) if self._kind == "feedback" else None
+        if self._thumbs:
+            others = [name for name in others if not is_thumb_name(name)]
         self._marks = Marks(others, sample, is_recognised="prompt" not in self._templates)
         self._usage = ColumnUsage()
 
@@ -70,6 +76,7 @@ class Mapper:
         unread |= {"reasoning", "reference"} if "answer" in self._templates else set()
         parts = {part: f'"{column}"' for part, column in self.layout.parts.items() if part not in unread}
         parts |= dict.fromkeys(self._templates, "its template")
+        parts |= {"thumb": f'"{self._thumbs.column}"'} if self._thumbs else {}
         ordered = [part for part in dict.fromkeys([*_READING_ORDER, *parts]) if part in parts]
         return f"{self.layout.name}: " + ", ".join(f"{part} from {parts[part]}" for part in ordered)
 
@@ -93,6 +100,8 @@ class Mapper:
         except BadRow as reason:
             if isinstance(reason, MarkedBad):
                 self._usage.marked_bad.add(reason.column, row.number)
+                if is_thumb_name(reason.column) and self._kind == "conversation":
+                    return ThumbsDown(row.number, str(reason))
             return Skip(row.number, str(reason))
 
     def _choose_layout(self, layout: Layout | None, sample: list[Row]) -> Layout:
@@ -103,6 +112,12 @@ class Mapper:
                 "task",
                 f"{name} needs the columns `chosen` and `rejected`, and this table has "
                 f"{list_columns(self.table.table.columns)}. Rename them, or choose another task.",
+            )
+        if wanted == "feedback" and layout and layout.kind == "preference" and len(given) < 2:
+            raise MappingError(
+                "task",
+                f"{name} needs one answer and a thumb in each row, and this table has pairs of a chosen and "
+                "a rejected answer. Set `task: dpo` to learn from those.",
             )
         if layout and layout.kind == "preference" and given == {"prompt"} and wanted != "text":
             return layout
@@ -127,7 +142,7 @@ class Mapper:
                 f"The {missing} template is missing. Give one over the columns "
                 f"{list_columns(self.table.table.columns)}, or set `task: text` to learn plain text.",
             )
-        if layout is None or (layout.kind == "text" and wanted == "conversation"):
+        if layout is None or (layout.kind == "text" and wanted in ("conversation", "feedback")):
             raise MappingError("prompt", self._advice_on_columns(sample))
         return layout
 
@@ -177,11 +192,15 @@ class Mapper:
         # Elsewhere than in a workbook, "#N/A" may have been typed.
         if errors and self.table.table.format == "XLSX":
             raise BadRow(f"{errors[0]}. Correct its formula.")
-        remarks = {*converter.remarks, *errors}
+        remarks = {*converter.remarks, *errors, *remarks_on_fields(self._templates.values(), cells)}
         if "answer" in self._templates and self._templates["answer"].joins_a_list(cells):
             remarks.add("The answer template joins a list with commas, and does not keep it as JSON")
-        if self._mapping.train_on == "last_answer" and self._kind == "conversation":
+        if self._thumbs or (self._mapping.train_on == "last_answer" and self._kind == "conversation"):
             example["messages"] = _with_last_answer_only(example["messages"])
+        if self._thumbs:
+            example["label"] = self._thumbs.is_good(cells)
+            self._usage.thumbs[example["label"]] += 1
+            used.add(self._thumbs.column)
         unused = self._usage.add(row.number, cells, used | _repeated_in(example, cells), remarks)
         # Rewards are given every column.
         return Example(row.number, example, () if "columns" in example else unused)
@@ -207,6 +226,8 @@ def nothing_usable(reasons: Counter[str], advice: str) -> InputError:
     causes = " ".join(
         f"{count:,} {'row' if count == 1 else 'rows'}: {reason}" for reason, count in reasons.most_common(3)
     )
+    if any("is marked as bad" in reason for reason in reasons):
+        advice += " To learn from answers that are marked as bad, set `task: kto`."
     return InputError(f"No usable rows. {causes} {advice}")
 
 
@@ -229,6 +250,8 @@ class ExamplePreview:
     error_field: str | None = None
     # Such as the columns that are not used, from the table's first rows.
     notes: list[str] = field(default_factory=list)
+    # Rows are skipped for their thumbs-down, which a task that learns from feedback would use.
+    skips_thumbs_down: bool = False
 
 
 def preview(table: TableFolder, mapping: Mapping, limit: int = 5) -> ExamplePreview:
@@ -266,6 +289,7 @@ def preview(table: TableFolder, mapping: Mapping, limit: int = 5) -> ExamplePrev
         skipped[:limit],
         problem,
         notes=notes,
+        skips_thumbs_down=any(isinstance(skip, ThumbsDown) for skip in skipped),
     )
 
 

@@ -1,16 +1,37 @@
-"""Cells that say a row must not be trained: a thumbs-down, an image beside the text, a sheet's error."""
+"""Cells that judge a row: a thumb up or down, an image beside the text, a sheet's error."""
 
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from ..table import Cells, Row, cell_text, fold
+from ..table import Cells, Row, Skip, cell_text, fold
+from .mapping import MappingError, cell, list_columns
 from .messages import MEDIA_NAME, BadRow, is_blank, unpacked
 
-_COLUMNS = {"label", "kto_tag", "kto_label", "desirable", "is_good", "thumbs", "thumbs_up", "feedback"}
-_COLUMNS |= {"weight", "loss_weight", "loss", "train"}
+_THUMBS = (
+    "kto_tag",
+    "kto_label",
+    "desirable",
+    "is_good",
+    "thumbs",
+    "thumbs_up",
+    "thumb",
+    "feedback",
+    "label",
+)
+# These say whether to train on a row, and not whether its answer is good.
+_COLUMNS = {*_THUMBS, "weight", "loss_weight", "loss", "train"}
+# Taken for thumbs only by a task that needs some.
+_PERHAPS_THUMBS = ("rating", "vote", "liked", "helpful", "good", "correct", "score")
 _BAD = {"false", "bad", "undesirable", "rejected", "thumbs_down", "down", "👎", "falsch", "faux", "falso"}
 _GOOD = {"true", "good", "desirable", "chosen", "thumbs_up", "up", "👍", "wahr", "vrai", "verdadero", "vero"}
+_BAD |= {"dislike", "disliked"}
+_GOOD |= {"like", "liked"}
 # These may as well be the names of two classes.
 _ZEROS, _ONES = {"0", "0.0", "-1", "no"}, {"1", "1.0", "yes"}
+_THUMB_WORDS = dict.fromkeys(_GOOD | _ONES | {"+1", "positive"}, True)
+_THUMB_WORDS |= dict.fromkeys(_BAD | _ZEROS | {"-1.0", "negative"}, False)
+_SKIN_TONES = re.compile("[\U0001f3fb-\U0001f3ff\ufe0f]")
 _SHEET_ERRORS = {"#N/A", "#REF!", "#DIV/0!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"}
 
 
@@ -18,6 +39,45 @@ class MarkedBad(BadRow):
     def __init__(self, column: str) -> None:
         self.column = column
         super().__init__(f'Its answer is marked as bad, in the column "{column}".')
+
+
+@dataclass(frozen=True, slots=True)
+class ThumbsDown(Skip):
+    """A row that a task which learns from feedback would use."""
+
+
+class Thumbs:
+    """The column that says of each answer whether it is good."""
+
+    def __init__(self, columns: Sequence[str], sample: Sequence[Row]) -> None:
+        """`columns` are those that no template or layout takes."""
+        by_name = {fold(column): column for column in columns}
+        named = [by_name[name] for name in (*_THUMBS, *_PERHAPS_THUMBS) if name in by_name]
+        words = {name: [w for row in sample if (w := _word(cell(row.cells, name)))] for name in named}
+        known = {name: sum(word in _THUMB_WORDS for word in words[name]) for name in named}
+        # Stars from 1 to 5 would otherwise be read as a thumbs-up for the worst.
+        fitting = [
+            name for name in named if known[name] >= 0.8 * len(words[name]) and not _is_scale(words[name])
+        ]
+        if not fitting:
+            odd = next((f'"{n}" holds "{w}"' for n in named for w in words[n] if w not in _THUMB_WORDS), None)
+            has = f"the other columns are {list_columns(columns)}" if columns else "no column is left for it"
+            raise MappingError(
+                "task",
+                "KTO needs a column called `label`, `thumbs` or `feedback` that says true or false, up or "
+                f"down, or 1 or 0, and here {odd or has}. Add such a column, or choose another task.",
+            )
+        self.column = max(fitting, key=known.__getitem__)
+
+    def is_good(self, cells: Cells) -> bool:
+        if (good := _THUMB_WORDS.get(word := _word(cell(cells, self.column)))) is None:
+            problem = f'"{word}" is neither a thumbs-up nor a thumbs-down' if word else "It has no thumb"
+            raise BadRow(f'{problem}, in the column "{self.column}". Write true or false there.')
+        return good
+
+
+def is_thumb_name(column: str) -> bool:
+    return fold(column) in _THUMBS
 
 
 class Marks:
@@ -62,4 +122,9 @@ def sheet_errors(cells: Cells, used: Iterable[str]) -> list[str]:
 
 
 def _word(value: object) -> str:
-    return cell_text(value)[:40].strip().lower().replace(" ", "_")
+    word = _SKIN_TONES.sub("", cell_text(value)[:40]).strip().lower()
+    return word.replace(" ", "_").replace("thumbs-", "thumbs_")
+
+
+def _is_scale(words: Iterable[str]) -> bool:
+    return any(word not in _THUMB_WORDS and re.fullmatch(r"-?[\d.]+", word) for word in words)

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ...tasks.kto import describe_balance
 from ..table import Cells, fold
 from .mapping import list_columns
+from .marks import is_thumb_name
 from .messages import is_blank
 
 _MOST_REMARKS = 12
@@ -49,6 +51,8 @@ class ColumnUsage:
         self._passed_over, self._remarks = _RowCounts(), _RowCounts()
         self._has_more_remarks = False
         self.marked_bad = _RowCounts()
+        # Of the examples, by whether the thumb is up.
+        self.thumbs: Counter[bool] = Counter()
 
     def add(self, row: int, cells: Cells, used: Iterable[str], remarks: Iterable[str]) -> tuple[str, ...]:
         """For a row that became an example. Gives its columns that hold something and are not used."""
@@ -69,10 +73,14 @@ class ColumnUsage:
     def notes(self, columns: Sequence[str], fate: str) -> list[str]:
         """`fate` says what became of a column that no example holds."""
         notes = [
-            f'The column "{column}" marks answers as good or bad, as KTO data does. Only the good ones are '
-            f"trained, which leaves out {self.marked_bad.rows(column)}. If that is wrong, rename it."
+            f'The column "{column}" marks answers as good or bad. Only the good ones are trained, which '
+            f"leaves out {self.marked_bad.rows(column)}. "
+            + "KTO (`task: kto`) learns from the bad ones too. " * is_thumb_name(column)
+            + "If the column means something else, rename it."
             for column in self.marked_bad.counts
         ]
+        if self.thumbs:
+            notes.append(describe_balance(self.thumbs[True], self.thumbs[False]))
         notes += self.column_notes(columns, fate)
         notes += [f"{remark} ({self._remarks.rows(remark)})." for remark in self._remarks.counts]
         return notes + ["There are more remarks like these than can be listed."] * (

@@ -246,6 +246,13 @@ class ChatEncoder(Encoder):
         return pairwise([0, *(end for end, token in enumerate(ids, 1) if token in anchors), len(ids)])
 
 
+class FeedbackEncoder(ChatEncoder):
+    """One sequence for each example, which ends with the answer that its thumb judges."""
+
+    def __init__(self, tokenizer: Any, template: ChatTemplate, max_length: int, everything: bool) -> None:
+        super().__init__(tokenizer, template, max_length, everything=False)
+
+
 class PairEncoder(Encoder):
     """Two sequences for each example: the prompt with its chosen answer, then with its rejected one."""
 
