@@ -10,6 +10,7 @@ import httpx
 from sqlmodel import Session, col, select
 
 from ..data.content_ids import id_of, id_of_file
+from ..data.readers import folders
 from ..data.samples import find_sample
 from ..errors import InputError
 from ..files import as_text
@@ -20,7 +21,9 @@ from ..store.tables import Dataset, Status
 from . import records, versions
 from .removals import Removals
 
-LOOKS_LIKE_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|xlsx?|parquet|txt|md|gz|zip)|[./].*", re.IGNORECASE)
+LOOKS_LIKE_FILE = re.compile(
+    r".*\.(jsonl?|ndjson|csv|tsv|xlsx?|parquet|txt|md|gz|zip|pdf|docx|html?)|[./].*", re.IGNORECASE
+)
 LOOKS_LIKE_ID = re.compile(r"[0-9a-f]{12}")
 HUB_SECONDS = 10
 
@@ -78,8 +81,11 @@ def upload_dataset(store: Store, filename: str, content: BinaryIO, version_of: s
 
 
 def _add_file(store: Store, path: Path) -> Dataset:
+    if path.is_dir():
+        with folders.packed(folders.in_folder(path), store.home.jobs) as packed:
+            return _add_copy(store, _plain_name(as_text(path.name)), packed, as_text(str(path)))
     if not path.is_file():
-        raise InputError(f"{path} is not a file. Name the data file itself, such as train.jsonl.")
+        raise InputError(f"{path} is not a file or a folder. Name the data itself, such as train.jsonl.")
     id = id_of_file(path)
     with store.read() as session:
         known = session.get(Dataset, _id_beyond_doubt(session, id))

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, UploadFile
 from fastapi.responses import Response
 
 from ...data.table import TableFolder
-from ...service import datasets, records
+from ...service import datasets, records, uploads
 from ...store.database import Store, table_folder
 from ...store.tables import Dataset
 from ..dependencies import Count, TheStore
@@ -23,8 +23,8 @@ def list_datasets(request: Request, store: TheStore) -> Response:
 
 
 @router.post("")
-def upload(request: Request, store: TheStore, file: UploadFile) -> Response:
-    dataset = datasets.upload_dataset(store, file.filename or "", file.file)
+def upload(request: Request, store: TheStore, file: list[UploadFile]) -> Response:
+    dataset = uploads.upload_files(store, file)
     return redirect(request, f"/datasets/{dataset.id}")
 
 
