@@ -38,6 +38,7 @@ COMMANDS = {
     "further": ("training:further", "Train a new run that starts from a finished one's result."),
     "delete": ("training:delete", "Delete a run, with its adapter, checkpoints and exports."),
     "completions": ("grading:show_completions", "Show what a GRPO run wrote in one step, and the scores."),
+    "suspects": ("suspects:show_suspects", "List a run's unlikely and conflicting rows, to correct them."),
     "submission": ("machine:show_submission", "Print a cluster run's sbatch script or TrainJob manifest."),
     "hardware": ("machine:show_hardware", "List the devices, their free memory, and the job that has each."),
     "storage": ("machine:show_storage", "List what takes space on the disks."),

@@ -119,8 +119,8 @@ class Recipe(BaseModel):
     task: TaskName | None = Field(
         None,
         title="Task",
-        description="`sft` learns answers, `text` prose, `dpo` which of two answers is preferred, and `grpo` "
-        "whatever is rewarded. From the data by default.",
+        description="`sft` learns answers, `text` prose, `dpo` which of two answers is preferred, `kto` from "
+        "thumbs up and down, and `grpo` whatever is rewarded. From the data by default.",
     )
     train_on: Literal["answers", "last_answer", "everything"] = Field(
         "answers",
@@ -208,7 +208,17 @@ class Recipe(BaseModel):
         ge=0,
         le=10,
         title="KL coefficient",
-        description="How firmly the model is held near its start. 0.1 for DPO and 0 for GRPO by default.",
+        description="How firmly the model is held near its start. By default 0.1, or 0 for GRPO.",
+    )
+    desirable_weight: float | None = Field(
+        None,
+        gt=0,
+        le=1000,
+        title="Thumbs-up weight",
+        description="KTO: how much a good answer counts. By default, the rarer thumb counts more.",
+    )
+    undesirable_weight: float | None = Field(
+        None, gt=0, le=1000, title="Thumbs-down weight", description="KTO: how much a bad answer counts."
     )
     num_iterations: int = Field(
         1, ge=1, le=16, title="Steps for each sample", description="GRPO: more saves time on writing answers."
@@ -296,6 +306,14 @@ class Recipe(BaseModel):
         title="Answers for the verdict",
         description="Held-out rows that both models answer. 0 judges by loss alone. By default, as many "
         "as fit in a tenth of the training time.",
+    )
+    suspect_rows: int | None = Field(
+        None,
+        ge=0,
+        le=100_000_000,
+        title="Rows to check afterwards",
+        description="Training rows that the tuned model scores, to find suspect ones. 0 for none. By "
+        "default, as many as fit in a tenth of the training time.",
     )
     sample_answers: int = Field(
         3, ge=0, le=8, title="Sample answers", description="Held-out rows answered now and then in training."

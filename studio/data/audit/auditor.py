@@ -17,12 +17,14 @@ from numpy.typing import NDArray
 from ...tasks import TASKS, TaskName
 from ..examples.mapper import Example
 from ..examples.mapping import list_columns
+from ..examples.marks import ThumbsDown
 from ..examples.messages import BadRow
 from ..records import RecordWriter, to_json
 from ..table import Cells, Skip, texts_in
 from ..tokens.chat_template import ControlToken
 from ..tokens.codec import Codec, is_long
 from ..tokens.encoders import Encoded, TokenSequence, encoder_of
+from ..tokens.origins import OriginWriter
 from ..tokens.token_file import TokenWriter
 from .findings import Findings
 from .report import Bin, FindingKind, Source
@@ -55,6 +57,7 @@ class Auditor:
         self._prompts = prompts
         self._held_out = held_out
         self._tokens = {use: files.enter_context(TokenWriter(folder / use)) for use in ("train", "held_out")}
+        self._origins = {use: files.enter_context(OriginWriter(folder / use)) for use in self._tokens}
         self._held_out_examples = files.enter_context((folder / "held_out.jsonl").open("w", encoding="ascii"))
         self._requests = {
             use: files.enter_context(RecordWriter(folder / use / "requests")) for use in self._tokens
@@ -72,6 +75,7 @@ class Auditor:
 
     def add_skip(self, source: Source, skip: Skip, cells: Cells | None) -> None:
         kind: FindingKind = "unreadable" if cells is None else "unusable"
+        kind = "thumbs_down" if isinstance(skip, ThumbsDown) else kind
         self.findings.add(kind, source, skip.row, skip.reason, _excerpt(cells))
         self._skip(source, skip.row, skip.reason)
 
@@ -120,13 +124,13 @@ class Auditor:
 
         use = "held_out" if source == "evaluation" or prompt in self._held_out else "train"
         for sequence in sequences:
-            self._keep(use, example.row, sequence)
+            self._keep(use, source, example.row, sequence)
         self._views[source].add(example.row, {"use": use, "sequences": [self._spans(s) for s in sequences]})
 
     def never_trained(self, tokens: list[str]) -> list[str]:
         return [t for t in tokens if self._tokenizer.convert_tokens_to_ids(t) not in self._trained_ids]
 
-    def _keep(self, use: str, row: int, sequence: TokenSequence) -> None:
+    def _keep(self, use: str, source: Source, row: int, sequence: TokenSequence) -> None:
         if self._task.writes_answers:
             self._tokens[use].add(sequence.ids, np.frombuffer(sequence.mask, dtype=bool))
             self._requests[use].add(row, sequence.example)
@@ -137,6 +141,7 @@ class Auditor:
             return
         ids, mask = sequence.ids[:end], sequence.mask[:end]
         self._tokens[use].add(ids, np.frombuffer(mask, dtype=bool))
+        self._origins[use].add(row, sequence.example, own=source == "dataset")
         if use == "held_out":
             self._held_out_examples.write(json.dumps({"row": row, **sequence.example}) + "\n")
         else:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import get_args
 
+from ...tasks import FEEDBACK_TASK
 from ..records import RecordWriter
 from .offers import Offer
 from .report import MIXED, Finding, FindingKind, Source, finding_key, source_title
@@ -14,6 +15,10 @@ _WORDING: dict[FindingKind, tuple[str, str]] = {
     "unusable": (
         "Rows with nothing to learn",
         "They are skipped. Correct them, or check which columns are used.",
+    ),
+    "thumbs_down": (
+        "Answers that are marked as bad",
+        "They are skipped, so only the good ones are learnt. KTO (`task: kto`) also learns to avoid these.",
     ),
     "refused": (
         "Rows that the chat template refuses",
@@ -79,7 +84,10 @@ _WORDING: dict[FindingKind, tuple[str, str]] = {
 _HARMLESS = ("context_reasoning", "trailing", "duplicate", "split")
 _OF_LENGTH = ("lost", "cut", "long_prompt")
 # The others' reasons only repeat the title, or differ for every row.
-_WITH_REASONS = ("unreadable", "unusable", "refused", "control_tokens", "altered", "text_left_out")
+_WITH_REASONS = (
+    *("unreadable", "unusable", "thumbs_down", "refused"),
+    *("control_tokens", "altered", "text_left_out"),
+)
 _ROWS_NAMED = 20
 _REASONS_NAMED = 3
 
@@ -132,6 +140,8 @@ class Findings:
             elif finding.kind in _OF_LENGTH:
                 shorten = "The model takes no more tokens, so shorten the rows."
                 finding.detail = finding.detail.replace("Raise the maximum length.", shorten)
+            elif finding.kind == "thumbs_down" and finding.source == "dataset":
+                finding.fix = {"task": FEEDBACK_TASK}
             elif finding.kind == "reasoning_dropped" and thinking is False:
                 finding.fix = {"thinking": True}
             elif offer and finding.kind in offer.mends:

@@ -16,6 +16,7 @@ MIXED: tuple[Source, ...] = get_args(Source)[2:]
 FindingKind = Literal[
     "unreadable",
     "unusable",
+    "thumbs_down",
     "refused",
     "control_tokens",
     "lost",

@@ -46,6 +46,7 @@ ADVANCED = {
         "eval_dataset_split",
         "verdict_answers",
         "sample_answers",
+        "suspect_rows",
     ),
     "Checks along the way": (
         "eval_steps",
