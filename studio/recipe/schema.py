@@ -299,6 +299,12 @@ class Recipe(BaseModel):
         title="Checkpoints to keep",
         description="How many of the newest stay after the run, to be exported.",
     )
+    graders: list[Reward] = Field(
+        [],
+        max_length=32,
+        title="Graders",
+        description="Further scores for the verdict's answers, in any task. They are written as rewards are.",
+    )
     verdict_answers: int | None = Field(
         None,
         ge=0,

@@ -25,8 +25,10 @@ MODEL_STEP = ("model", "revision", "trust_remote_code", "start_from", "cloned_fr
 # Before each of `Cluster`'s fields, which the form has side by side with the rest.
 CLUSTER = "cluster_"
 CLUSTER_FIELDS = tuple(CLUSTER + name for name in Cluster.model_fields)
+# Each has a workbench of its own.
+SCORING = ("rewards", "graders")
 SETTINGS_STEP = (
-    *(name for name in Recipe.model_fields if name not in (*DATA_STEP, *MODEL_STEP, "rewards", "cluster")),
+    *(name for name in Recipe.model_fields if name not in (*DATA_STEP, *MODEL_STEP, *SCORING, "cluster")),
     *CLUSTER_FIELDS,
 )
 
@@ -178,11 +180,11 @@ def as_text(value: object) -> str:
 
 def to_form(settings: Mapping[str, Any]) -> dict[str, str]:
     """Recipe values as form text. A default becomes an empty field, which means the same."""
-    plain = {name: value for name, value in settings.items() if name not in ("rewards", "cluster", "version")}
+    plain = {name: value for name, value in settings.items() if name not in (*SCORING, "cluster", "version")}
     values = _as_typed(Recipe, plain)
-    if "rewards" in settings:
-        rewards = (Reward.model_validate(one).model_dump(exclude_none=True) for one in settings["rewards"])
-        values["rewards"] = json.dumps([_as_typed(Reward, reward) for reward in rewards])
+    for kind in settings.keys() & SCORING:
+        rewards = (Reward.model_validate(one).model_dump(exclude_none=True) for one in settings[kind])
+        values[kind] = json.dumps([_as_typed(Reward, reward) for reward in rewards])
     if "cluster" in settings:
         cluster = _as_typed(Cluster, settings["cluster"] or {})
         values |= {name: cluster.get(name.removeprefix(CLUSTER), "") for name in CLUSTER_FIELDS}
@@ -196,10 +198,13 @@ def _as_typed(model: type[BaseModel], settings: Mapping[str, Any]) -> dict[str, 
 
 def to_recipe(values: Mapping[str, str]) -> Recipe:
     """Raises RecipeError with every mistake by field."""
-    plain = values.keys() - {"rewards", *CLUSTER_FIELDS}
+    plain = values.keys() - {*SCORING, *CLUSTER_FIELDS}
     settings: dict[str, Any] = {name: _parse(name, values[name]) for name in plain if values[name].strip()}
     if task_named(values.get("task")).writes_answers:
         settings["rewards"] = [reward_form.settings_of(entry) for entry in reward_form.entries_in(values)]
+    settings["graders"] = [
+        reward_form.settings_of(entry) for entry in json.loads(values.get("graders") or "[]")
+    ]
     return parse_recipe(settings | {"cluster": _cluster(values)})
 
 
