@@ -36,6 +36,8 @@ COMMANDS = {
     "resume": ("training:resume", "Go on with a stopped or failed run from its checkpoint."),
     "clone": ("training:clone", "Train a new run with another's recipe and rows."),
     "further": ("training:further", "Train a new run that starts from a finished one's result."),
+    "rename": ("training:rename", "Give a run another name."),
+    "note": ("training:note", "Replace the notes on a run."),
     "delete": ("training:delete", "Delete a run, with its adapter, checkpoints and exports."),
     "completions": ("grading:show_completions", "Show what a GRPO run wrote in one step, and the scores."),
     "suspects": ("suspects:show_suspects", "List a run's unlikely and conflicting rows, to correct them."),

@@ -12,7 +12,7 @@ from ..queue import states
 from ..queue.stalls import stall_of
 from ..recipe import Recipe, parse_recipe
 from ..recipe.yaml_files import locate_files, read_settings, read_yaml
-from ..service import runs, storage, sweeps
+from ..service import lineage, runs, storage, sweeps
 from ..service.views import RunView, SweepView
 from ..store.database import Store
 from ..store.tables import Run, Status
@@ -69,7 +69,18 @@ def resume(run: RunName, as_json: AsJson = False) -> None:
 
 def clone(run: RunName, changes: Changes = None, as_json: AsJson = False) -> None:
     store = Store.from_environment()
-    _see_through(store, runs.start_run(store, runs.clone_recipe(store, run, _parse(changes))), as_json)
+    recipe = runs.clone_recipe(store, run, _parse(changes))
+    if newer := lineage.newer_data(store, recipe.dataset):
+        remark(f"{newer.name} now has a version {newer.version}. To use it, add --set dataset={newer.id}")
+    _see_through(store, runs.start_run(store, recipe), as_json)
+
+
+def rename(run: RunName, name: Annotated[str, Argument(help="Its new name.")]) -> None:
+    say(describe(lineage.annotate_run(Store.from_environment(), run, name=name)))
+
+
+def note(run: RunName, text: Annotated[str, Argument(help='The notes, or "" for none.')]) -> None:
+    say(f"Saved the notes on {lineage.annotate_run(Store.from_environment(), run, notes=text).name}.")
 
 
 def further(run: RunName, changes: Changes = None, as_json: AsJson = False) -> None:
@@ -202,6 +213,11 @@ def show(run: RunName, as_json: AsJson = False) -> None:
         print_run_json(store, found)
         return
     say(describe(found), "bold")
+    commit = found.prepared and found.prepared.model.commit
+    base = f"{found.model} at {commit}" if commit else found.model
+    say(f"{base}, on {found.dataset_name}, version {found.dataset_version}")
+    if found.user_notes:
+        say(found.user_notes)
     if found.error:
         say(found.error, "red")
     if stall := stall_of(found):

@@ -79,6 +79,8 @@ class MetricView(StepMetrics, extra="allow"):
 class RunView(RunSummary, PreparedView):
     recipe: Recipe
     dataset_id: str
+    dataset_version: int = 1
+    user_notes: str | None = None
     engine: dict[str, Any] | None
     result: dict[str, Any] | None
     verdict: Verdict | None

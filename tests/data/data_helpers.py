@@ -68,12 +68,21 @@ class Prepared:
     def __init__(
         self, scratch, model, rows, evaluation=None, context_length=None, may_be_empty=False, **settings
     ):
+        mix_tables = [table_of(scratch, entry["dataset"]).path for entry in settings.get("mix", ())]
+        settings["mix"] = [entry | {"dataset": "mixed"} for entry in settings.get("mix", ())]
         recipe = Recipe(model="the-model", dataset="rows", **{"holdout": 0, **settings})
         table = table_of(scratch, rows).path
         eval_table = table_of(scratch, evaluation).path if evaluation else None
         cache = scratch / "cache"
         self.folder = prepare_data(
-            recipe, table, eval_table, model, context_length, cache, may_be_empty=may_be_empty
+            recipe,
+            table,
+            eval_table,
+            model,
+            context_length,
+            cache,
+            may_be_empty=may_be_empty,
+            mix_tables=mix_tables,
         )
         self.audit = load_audit(self.folder)
         self.train = TokenFile(self.folder / "train")

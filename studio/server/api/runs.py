@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from ... import __version__
 from ...recipe import RecipeError, parse_recipe
 from ...recipe.schema import Name
-from ...service import credentials, datasets, records, runs, sweeps, uploads
+from ...service import credentials, datasets, lineage, records, runs, sweeps, uploads
 from ...service.views import DatasetView, MetricView, PlanView, RunView
 from ...store.database import Store
 from ...store.tables import Dataset, PlanJob, Run, RunSummary
@@ -99,6 +99,16 @@ def get_run(store: TheStore, id: str) -> RunView:
 
 def _show(store: Store, run: Run) -> RunView:
     return get_run(store, run.id)
+
+
+class RunChanges(BaseModel, extra="forbid"):
+    name: str | None = None
+    user_notes: str | None = None
+
+
+@router.patch("/runs/{id}")
+def annotate_run(store: TheStore, id: str, changes: RunChanges) -> RunView:
+    return _show(store, lineage.annotate_run(store, id, changes.name, changes.user_notes))
 
 
 @router.get("/runs/{id}/metrics", response_model=list[MetricView])

@@ -15,10 +15,10 @@ from pydantic import Json
 from sqlalchemy import Select, func
 
 from ...data.samples import SAMPLES
-from ...errors import ConflictError, NotFoundError
+from ...errors import ConflictError, InputError, NotFoundError
 from ...hardware.detect import training_device
 from ...recipe import Recipe
-from ...service import comparing, evaluations, exports, runs, sweeps
+from ...service import comparing, evaluations, exports, lineage, runs, sweeps
 from ...service.runs import submission_of
 from ...store.database import Store
 from ...store.history import METRICS
@@ -30,7 +30,7 @@ from ..dependencies import Count, TheStore
 from .drafts import create_draft
 from .exports import downloads_of
 from .recipe_form import to_form
-from .rendering import NOT_STORED, PAGE_SIZE, redirect, render
+from .rendering import NOT_STORED, PAGE_SIZE, Posted, redirect, render
 
 router = APIRouter()
 
@@ -78,6 +78,7 @@ def _state(store: Store, id: str) -> dict[str, Any]:
         submission = submission_of(store, run.id)
     return {
         "run": run,
+        "lineage": lineage.lineage_of(store, run),
         "submission": submission,
         "task": task_of(run),
         "charts": charts_of(run),
@@ -109,6 +110,22 @@ def read_curves(store: TheStore, id: str) -> Response:
 def show_completions(request: Request, store: TheStore, id: str, step: int | None = None) -> Response:
     found = evaluations.completions_of(store, id, step)
     return render(request, "runs/completions.html", run=runs.get_run(store, id), found=found)
+
+
+@router.get("/runs/{id}/edit")
+def show_name_and_notes(request: Request, store: TheStore, id: str) -> Response:
+    run = runs.get_run(store, id)
+    return render(request, "runs/edit.html", run=run, name=run.name, notes=run.user_notes or "", problem=None)
+
+
+@router.post("/runs/{id}/edit")
+def save_name_and_notes(request: Request, store: TheStore, id: str, posted: Posted) -> Response:
+    run, typed = runs.get_run(store, id), {field: posted.get(field, "") for field in ("name", "notes")}
+    try:
+        lineage.annotate_run(store, run.id, **typed)
+    except InputError as error:
+        return render(request, "runs/edit.html", 422, run=run, problem=str(error), **typed)
+    return redirect(request, f"/runs/{run.id}")
 
 
 @router.post("/runs/{id}/stop")
