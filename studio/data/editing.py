@@ -6,6 +6,7 @@ So it takes the room of its changes, and stays whole when that table is deleted.
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,16 @@ def last_number(folder: Path) -> int:
 
 
 def shares_rows(one: Path, other: Path) -> bool:
-    return (one / "rows.jsonl").samefile(other / "rows.jsonl")
+    with suppress(FileNotFoundError):
+        return (one / "rows.jsonl").samefile(other / "rows.jsonl")
+    return False
+
+
+def shared_bytes(folder: Path) -> int:
+    """Those that another table folder holds too."""
+    with suppress(FileNotFoundError):
+        return sum(stat.st_size for stat in map(Path.stat, files_in(folder)) if stat.st_nlink > 1)
+    return 0
 
 
 def write_edited(earlier: TableFolder, changes: RowChanges, path: Path) -> Table:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import httpx
+from pydantic import BaseModel
 from sqlmodel import Session, col, select
 
 from ..data.content_ids import id_of, id_of_file
@@ -17,8 +18,9 @@ from ..files import as_text
 from ..models.catalog import HUB_ID
 from ..queue import kinds, states
 from ..store.database import Store, table_folder
-from ..store.tables import Dataset, Status
+from ..store.tables import Dataset, Run, RunSummary, Status
 from . import records, versions
+from .dependents import Dependents
 from .removals import Removals
 
 LOOKS_LIKE_FILE = re.compile(
@@ -186,6 +188,27 @@ def list_datasets(store: Store) -> list[Dataset]:
     usable = col(Dataset.status).not_in([Status.failed, Status.stopped])
     with store.read() as session:
         return list(session.exec(select(Dataset).where(usable).order_by(col(Dataset.created_at).desc())))
+
+
+class DatasetUse(BaseModel):
+    run: RunSummary
+    dataset_id: str
+    version: int
+
+
+def uses_of(store: Store, id: str) -> list[DatasetUse]:
+    """The runs that train on any of a dataset's versions, mix it in, or hold it out. Newest first."""
+    table = Run.metadata.tables["run"]
+    summaries = table.select().with_only_columns(*(table.c[name] for name in RunSummary.model_fields))
+    with store.read() as session:
+        dependents, uses = Dependents(store, session), []
+        for one in versions.family_of(session, kinds.find(session, Dataset, id)):
+            query = summaries.where(table.c.id.in_([run.id for run in dependents.reading(one.id)]))
+            rows = session.connection().execute(query).mappings()
+            uses += [
+                DatasetUse(run=RunSummary(**row), dataset_id=one.id, version=one.version) for row in rows
+            ]
+    return sorted(uses, key=lambda use: use.run.created_at, reverse=True)
 
 
 def delete_dataset(store: Store, id: str) -> None:

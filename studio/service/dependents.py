@@ -1,5 +1,6 @@
 """What needs what: each run's datasets, base model and starting point, and what the active jobs use."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -63,6 +64,7 @@ class Dependents:
         query: Select[Any] = Select(
             *run["id", "name", "status", "stage", "sweep_id", "model", "dataset_id", "eval_dataset_id"],
             json_at(run.recipe, "$.start_from").label("start_from"),
+            json_at(run.recipe, "$.mix").label("mix"),
             json_at(run.prepared, "$.model.commit").label("commit"),
             json_at(run.prepared, "$.model.path").label("base"),
         )
@@ -83,7 +85,7 @@ class Dependents:
             status=row.status,
             stage=row.stage,
             sweep_id=row.sweep_id,
-            dataset_ids=[id for id in (row.dataset_id, row.eval_dataset_id) if id],
+            dataset_ids=[id for id in (row.dataset_id, row.eval_dataset_id, *_mixed(row.mix)) if id],
             start_from=row.start_from,
             commit=commit,
             base=path if (path := Path(str(base))).is_absolute() else None,
@@ -176,6 +178,13 @@ class Dependents:
             for row in self._session.connection().execute(query):
                 found[row.run_id].append(Offshoot(table, row.id))
         return found
+
+
+def _mixed(stored: str | None) -> list[str]:
+    """The ids in a stored recipe's `mix`, which may be damaged."""
+    with suppress(ValueError, TypeError, KeyError):
+        return [str(entry["dataset"]) for entry in json.loads(stored or "[]")]
+    return []
 
 
 def in_words(names: list[str]) -> str:

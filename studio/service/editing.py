@@ -56,7 +56,7 @@ class Editable:
         if named.table is None:
             raise ConflictError(f"{named.name} has not been read, so it has no rows. Wait, or add it again.")
         # Newest first.
-        self.versions = [one for one in self._family if _base_of(one) == _base_of(named)] or [named]
+        self.versions = [one for one in self._family if versions.are_akin(one, named)] or [named]
         self.newest = self.versions[0]
         waiting = select(UnsavedRow).where(col(UnsavedRow.dataset_id).in_([one.id for one in self.versions]))
         self._waiting = {one.row: one for one in session.exec(waiting.order_by(col(UnsavedRow.row)))}
@@ -109,7 +109,11 @@ class Editable:
         changes |= dict(enumerate(added, self.next_row()))
         edited, excluded, new = _count(table, changes)
         edit = Edit(
-            base_id=_base_of(earlier), edited=edited, excluded=excluded, added=new, note=_checked(note)
+            base_id=versions.base_of(earlier),
+            edited=edited,
+            excluded=excluded,
+            added=new,
+            note=_checked(note),
         )
         inherited = {name: getattr(earlier, name) for name in Dataset.model_fields.keys() - _NOT_INHERITED}
         dataset = Dataset(**inherited, id=id, status=Status.finished, ended_at=now(), edit=edit)
@@ -249,10 +253,6 @@ def _checked(note: str) -> str:
     if len(note := as_text(note).strip()) > MAX_NOTE_CHARACTERS:
         raise InputError(f"The note is over the limit of {MAX_NOTE_CHARACTERS} characters. Shorten it.")
     return note
-
-
-def _base_of(dataset: Dataset) -> str:
-    return dataset.edit.base_id if dataset.edit else dataset.id
 
 
 def _no_row(dataset: Dataset, number: int) -> NotFoundError:

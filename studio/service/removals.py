@@ -2,19 +2,22 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
-from sqlmodel import select
+from sqlmodel import col, func, select
 
+from ..data.editing import shares_rows
 from ..errors import ConflictError
 from ..files import remove
 from ..models.bases import difference
 from ..protocol.job_folder import JobFolder
 from ..queue.kinds import kind_of
-from ..store.tables import Dataset, Evaluation, Export, Job, Push, Run, Status
+from ..store.database import table_folder
+from ..store.tables import Dataset, Evaluation, Export, Job, Push, Run, Status, UnsavedRow
+from . import versions
 from .dependents import Dependents, RunNeeds, in_words
 
 
@@ -117,9 +120,16 @@ class Removals(Dependents):
 
     def of_dataset(self, dataset: Dataset) -> Removal:
         said, source = [], Path(dataset.source)
-        if dataset.from_hub:
+        if dataset.edit:
+            again = "needs another version to be chosen"
+            said.append("It was edited here, so no file holds these rows unless you have downloaded them.")
+        elif dataset.from_hub:
             again = "fetches the Hub's newest version, which may differ"
-        elif source.is_file() and not source.is_relative_to(self.folder(dataset.id).path):
+        elif (
+            source.is_absolute()
+            and source.exists()
+            and not source.is_relative_to(self.folder(dataset.id).path)
+        ):
             again = f"reads {source} as it is then"
         else:
             again = "needs the same file to be added again"
@@ -130,10 +140,27 @@ class Removals(Dependents):
             said.append("No run has used it.")
         if unprepared := [run for run in runs if run.status != Status.finished and run.stage != "train"]:
             said.append(f"So does resuming {self.listed(unprepared)}.")
+        said += self._about_versions(dataset)
         obstacle = self._used_by([job for job in self.active if dataset.id in job.dataset_ids], dataset.name)
         if dataset.active:
             obstacle = f"{dataset.name} is still being read. Wait for that, then delete it."
         return Removal(title=self._label_of(dataset), consequence=" ".join(said), obstacle=obstacle)
+
+    def _about_versions(self, dataset: Dataset) -> Iterator[str]:
+        waiting = select(func.count()).where(col(UnsavedRow.dataset_id) == dataset.id)
+        for unsaved in _counted(self._session.exec(waiting).one(), "unsaved change"):
+            yield f"You lose {unsaved} to it."
+        if any(one.id != dataset.id for one in versions.family_of(self._session, dataset)):
+            yield "Its other versions stay whole."
+        if sharing := [str(one.version) for one in self.sharing_rows_with(dataset)]:
+            which = f"version{'s' * (len(sharing) > 1)} {in_words(sharing)}"
+            yield f"It shares its unchanged rows with {which}, so their room is not freed."
+
+    def sharing_rows_with(self, dataset: Dataset) -> list[Dataset]:
+        """The other versions whose folders hold the same files on the disk. Oldest first."""
+        own, family = table_folder(self._store, dataset.id), versions.family_of(self._session, dataset)
+        others = (one for one in reversed(family) if one.id != dataset.id and versions.are_akin(one, dataset))
+        return [one for one in others if shares_rows(own, table_folder(self._store, one.id))]
 
     def of_cache(self) -> Removal:
         return Removal(
@@ -176,8 +203,14 @@ class Removals(Dependents):
         return Removal(title=name, consequence=cost, obstacle=obstacle)
 
     def _label_of(self, dataset: Dataset) -> str:
-        twins = select(Dataset.id).where(Dataset.name == dataset.name, Dataset.id != dataset.id)
-        return f"{dataset.name} ({dataset.id})" if self._session.exec(twins).first() else dataset.name
+        same = select(Dataset.id).filter_by(name=dataset.name, version=dataset.version)
+        has_versions = any(one.version > 1 for one in versions.family_of(self._session, dataset))
+        title = f"{dataset.name}, version {dataset.version}" if has_versions else dataset.name
+        return (
+            f"{title} ({dataset.id})"
+            if self._session.exec(same.where(Dataset.id != dataset.id)).first()
+            else title
+        )
 
     def _used_by(self, jobs: Sequence[Job], what: str = "this") -> str | None:
         if not jobs:

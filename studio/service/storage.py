@@ -13,6 +13,7 @@ from huggingface_hub import constants, errors, scan_cache_dir
 from pydantic import BaseModel
 from sqlmodel import Session, col, select
 
+from ..data.editing import shared_bytes
 from ..errors import NotFoundError, TuneloftError
 from ..files import bytes_in
 from ..protocol.job_folder import JobFolder
@@ -183,7 +184,13 @@ class Inventory:
 
     def _dataset(self, dataset: Dataset) -> Holding:
         places = [table_folder(self._store, dataset.id), self._store.folder(dataset).path]
-        return Holding("dataset", dataset.id, self._removals.of_dataset(dataset), places)
+
+        def more_bytes() -> int:
+            # Rows that versions share are counted once, with the oldest.
+            sharing = self._removals.sharing_rows_with(dataset)
+            return -shared_bytes(places[0]) if sharing and sharing[0].version < dataset.version else 0
+
+        return Holding("dataset", dataset.id, self._removals.of_dataset(dataset), places, more_bytes)
 
     @cached_property
     def _adapter_bytes(self) -> dict[str, int]:

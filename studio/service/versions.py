@@ -97,6 +97,19 @@ def retire(session: Session, dataset: Dataset) -> None:
         one.retired_version = highest
 
 
+def base_of(dataset: Dataset) -> str:
+    return dataset.edit.base_id if dataset.edit else dataset.id
+
+
+def are_akin(one: Dataset, other: Dataset) -> bool:
+    """Whether they come from one reading of a file, and so share its rows and their numbers."""
+    return base_of(one) == base_of(other)
+
+
+def title_of(dataset: Dataset) -> str:
+    return f"{dataset.name}, version {dataset.version}" if dataset.version > 1 else dataset.name
+
+
 def what_changed(dataset: Dataset) -> str:
     """Such as "2 rows edited, 1 excluded"."""
     if edit := dataset.edit:

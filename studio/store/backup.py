@@ -16,11 +16,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 from sqlalchemy.exc import SQLAlchemyError
-from sqlmodel import Session, select
+from sqlmodel import Session, col, select
 
 from .. import __version__
 from ..errors import InputError, TuneloftError
-from ..files import NO_ROOM, rename_whole, stays_inside
+from ..files import NO_ROOM, files_in, link_or_copy, rename_whole, stays_inside
 from ..home import Home
 from ..protocol.job_folder import JobFolder
 from ..protocol.rewards import completions_file
@@ -28,11 +28,13 @@ from ..protocol.verdict import ANSWERS
 from ..units import size
 from .database import BUSY_SECONDS, DAMAGED, LACK_OF_ROOM, Store, StoreError, code_of, known_revisions
 from .json_columns import UnreadableRecipe
-from .restoring import NOTES, add_dataset, refuse_if_at_work, restore_run
+from .restoring import NOTES, add_dataset, refuse_if_at_work, renumbered_among, restore_run
 from .tables import JOB_ID, AdapterChunk, Dataset, Evaluation, Job, Run, Status
 
 LABEL, DATABASE = "tuneloft-backup.json", "tuneloft.db"
 FORMAT = 1
+# Ends the name of a file that versions of a dataset share. It holds the id of the one that has its bytes.
+SHARED = ".shared"
 MAX_LABEL_BYTES = 10_000
 # What reading a broken zip, database or row raises.
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, SQLAlchemyError, ValueError, LookupError)
@@ -124,8 +126,7 @@ def _write_zip(store: Store, scratch: Path, weights: bool) -> Contents:
     with zipfile.ZipFile(scratch / "zip", "w", strict_timestamps=False) as archive:
         archive.writestr(LABEL, label.model_dump_json())
         archive.write(scratch / DATABASE, DATABASE)
-        for id in datasets:
-            _add(archive, store.home.datasets / id, store.home.datasets, "datasets")
+        _add_datasets(archive, store.home.datasets, datasets)
         for place in in_jobs:
             _add(archive, place, store.home.jobs, "jobs")
     return Contents(runs=len(runs), datasets=len(datasets), notes=list(_left_out(store, runs, weights)))
@@ -137,7 +138,12 @@ def _without_recipes(runs: Sequence[Run]) -> list[str]:
 
 def _kept_of(store: Store, run: Run, weights: bool) -> Iterator[Path]:
     folder = store.folder(run)
-    yield from (folder.log, folder.path / ANSWERS.parent, completions_file(folder.path, 0).parent)
+    yield from (
+        folder.log,
+        folder.inherited,
+        folder.path / ANSWERS.parent,
+        completions_file(folder.path, 0).parent,
+    )
     if run.status == Status.finished and not run.adapter_stored and (weights or run.method != "full"):
         yield folder.result
     if weights or (folder.start / "adapter_config.json").exists():
@@ -150,6 +156,28 @@ def _add(archive: zipfile.ZipFile, place: Path, root: Path, prefix: str) -> None
             # Weights do not compress.
             how = zipfile.ZIP_STORED if path.suffix == ".safetensors" else zipfile.ZIP_DEFLATED
             archive.write(path, Path(prefix, path.relative_to(root)), how, compresslevel=1)
+
+
+def _add_datasets(archive: zipfile.ZipFile, root: Path, ids: Sequence[str]) -> None:
+    holders: dict[tuple[int, Path], str] = {}
+    for id in ids:
+        for file in files_in(root / id):
+            stat, name = file.stat(), file.relative_to(root / id)
+            if stat.st_nlink > 1 and (holder := holders.setdefault((stat.st_ino, name), id)) != id:
+                archive.writestr(f"datasets/{id}/{name}{SHARED}", holder)
+            else:
+                _add(archive, file, root, "datasets")
+
+
+def _link_shared(root: Path) -> None:
+    for note in list(root.glob(f"*/**/*{SHARED}")):
+        file = note.with_suffix("")
+        holder = note.read_text() if note.stat().st_size < 100 else ""
+        source = root.joinpath(holder, *file.relative_to(root).parts[1:])
+        if not (JOB_ID.fullmatch(holder) and source.is_file()) or file.exists():
+            raise ValueError(f"the rows of {file.relative_to(root)} are missing")
+        link_or_copy(source, file)
+        note.unlink()
 
 
 def _kept_bases(store: Store) -> list[Path]:
@@ -174,18 +202,21 @@ def restore_backup(store: Store, file: Path) -> Contents:
         runs = old.exec(select(Run)).all()
         datasets = [
             dataset
-            for dataset in old.exec(select(Dataset).where(Dataset.status == Status.finished))
+            for dataset in old.exec(
+                select(Dataset).filter_by(status=Status.finished).order_by(col(Dataset.version))
+            )
             if (backup.home.datasets / dataset.id).is_dir()
         ]
         for run in runs:
             refuse_if_at_work(store, backup, run)
         new_datasets = [dataset for dataset in datasets if add_dataset(store, backup, dataset)]
+        renumbered = list(renumbered_among(store, new_datasets))
         outcomes = [(run, restore_run(store, backup, old, run)) for run in runs]
         for folder in _kept_bases(backup):
             if not (place := store.home.jobs / folder.name).exists():
                 folder.rename(place)
     new_runs = [run for run, outcome in outcomes if outcome in ("added", "finished")]
-    notes = [NOTES[outcome].format(run.name) for run, outcome in outcomes if outcome in NOTES]
+    notes = renumbered + [NOTES[outcome].format(run.name) for run, outcome in outcomes if outcome in NOTES]
     if here := sum(outcome == "unchanged" for _, outcome in outcomes):
         notes.append(f"{here} of the backup's {len(runs)} runs were here already, and stay as they are.")
     if any(run.recipe.trust_remote_code or any(one.code for one in run.recipe.rewards) for run in new_runs):
@@ -205,6 +236,7 @@ def _unpacked(home: Home, file: Path) -> Iterator[Store]:
             with _open(file) as archive:
                 label = _read_label(archive, file)
                 _extract(archive, scratch)
+            _link_shared(scratch.datasets)
             backup = _checked(scratch, label)
         except (*DAMAGE, FileExistsError, NotADirectoryError, IsADirectoryError) as error:
             cause = str(error).partition("\n")[0][:200]

@@ -1,10 +1,11 @@
 """Adds the datasets and runs of an unpacked backup to a home, and what the home's own runs lack."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from sqlalchemy import Table
-from sqlmodel import Session, SQLModel, select
+from sqlmodel import Session, SQLModel, col, or_, select
 
 from ..errors import ConflictError
 from ..files import files_in, remove
@@ -35,8 +36,29 @@ def add_dataset(store: Store, backup: Store, dataset: Dataset) -> bool:
             # An import that failed here keeps its place in its event stream.
             here.status, here.error, here.table = Status.finished, None, dataset.table
         else:
-            session.add(Dataset(**_at_rest(dataset)))
+            session.add(Dataset(**_at_rest(dataset) | {"version": _free_number(session, dataset)}))
+            session.flush()
+        with backup.read() as old:
+            _copy_rows(old, session, TABLES["unsavedrow"], 100, dataset_id=dataset.id)
     return True
+
+
+def _free_number(session: Session, dataset: Dataset) -> int:
+    """Its own, unless this home has made another version with that number."""
+    related = or_(col(Dataset.first_id) == dataset.family, col(Dataset.id) == dataset.family)
+    family = session.exec(
+        select(Dataset).where(related, col(Dataset.status).not_in([Status.failed, Status.stopped]))
+    ).all()
+    if all(one.version != dataset.version for one in family):
+        return dataset.version
+    return 1 + max(max(one.version, one.retired_version) for one in family)
+
+
+def renumbered_among(store: Store, added: Sequence[Dataset]) -> Iterator[str]:
+    with store.read() as session:
+        for dataset in added:
+            if (here := session.get_one(Dataset, dataset.id)).version != dataset.version:
+                yield f"The backup's version {dataset.version} of {here.name} is {here.version} here."
 
 
 def _has_weights(store: Store, run: Run) -> bool:
@@ -85,6 +107,8 @@ def _add_run(store: Store, backup: Store, old: Session, session: Session, run: R
     if run.status != Status.finished:
         # Its tokens and checkpoints are not in the backup.
         values["stage"] = "import"
+    if dataset := session.get(Dataset, run.dataset_id):
+        values["dataset_version"] = dataset.version
     session.add(Run(**values))
     if run.sweep_id and not session.get(Sweep, run.sweep_id) and (sweep := old.get(Sweep, run.sweep_id)):
         session.add(Sweep(**sweep.model_dump(exclude={"start_key"})))

@@ -64,7 +64,21 @@ export class ChatPane {
     }
     this.#log.ariaBusy = "false";
     if (answer.textContent) this.#messages.push(question, { role: "assistant", content: answer.textContent });
+    if (answer.textContent && !failed) this.#offerCorrection(status, [...messages, this.#messages.at(-1)]);
     return !failed;
+  }
+
+  /** The editor opens in another tab, so that the conversation stays. */
+  #offerCorrection(status, messages) {
+    const model = this.select.value;
+    const button = Object.assign(document.createElement("button"), { type: "button", className: "small correct", textContent: "Correct and add to the data" });
+    button.addEventListener("click", () => {
+      const form = document.getElementById("correction");
+      form.elements.model.value = model;
+      form.elements.exchange.value = JSON.stringify({ messages });
+      form.submit();
+    });
+    this.#following(() => status.after(button));
   }
 
   async #stream(body, signal, answer, status) {

@@ -1,10 +1,10 @@
-"""The datasets page: list, add, browse, search and delete."""
+"""The datasets pages: list, add, browse, search and delete, and each one's versions and runs."""
 
 from fastapi import APIRouter, Request, UploadFile
 from fastapi.responses import Response
 
 from ...data.table import TableFolder
-from ...service import datasets, records, uploads
+from ...service import datasets, editing, records, uploads, versions
 from ...store.database import Store, table_folder
 from ...store.tables import Dataset
 from ..dependencies import Count, TheStore
@@ -19,12 +19,20 @@ def open_table(store: Store, dataset: Dataset) -> TableFolder:
 
 @router.get("")
 def list_datasets(request: Request, store: TheStore) -> Response:
-    return render(request, "datasets/list.html", datasets=datasets.list_datasets(store))
+    return render(
+        request, "datasets/list.html", datasets=versions.newest_of_each(datasets.list_datasets(store))
+    )
 
 
 @router.post("")
 def upload(request: Request, store: TheStore, file: list[UploadFile]) -> Response:
     dataset = uploads.upload_files(store, file)
+    return redirect(request, f"/datasets/{dataset.id}")
+
+
+@router.post("/{id}/upload")
+def upload_version(request: Request, store: TheStore, id: str, file: UploadFile) -> Response:
+    dataset = datasets.upload_dataset(store, file.filename or "", file.file, version_of=id)
     return redirect(request, f"/datasets/{dataset.id}")
 
 
@@ -35,12 +43,21 @@ def browse(
     dataset = records.get(store, Dataset, id)
     if dataset.table is None:
         return render(request, "datasets/unread.html", dataset=dataset)
-    table = open_table(store, dataset)
+    table = editing.table_of(store, dataset)
     # One row more than a page tells whether there is a next page.
     span = offset, PAGE_SIZE + 1
     rows = table.unreadable(*span) if unreadable else table.search(q, *span) if q else table.page(*span)
     return render(
-        request, "datasets/browse.html", dataset=dataset, rows=rows, q=q, offset=offset, unreadable=unreadable
+        request,
+        "datasets/browse.html",
+        dataset=dataset,
+        rows=rows,
+        q=q,
+        offset=offset,
+        unreadable=unreadable,
+        family=versions.versions_of(store, id),
+        uses=datasets.uses_of(store, id),
+        what_changed=versions.what_changed,
     )
 
 
@@ -51,5 +68,6 @@ def stop(store: TheStore, id: str) -> None:
 
 @router.post("/{id}/delete")
 def delete(request: Request, store: TheStore, id: str) -> Response:
+    others = [one for one in versions.versions_of(store, id) if one.id != id]
     datasets.delete_dataset(store, id)
-    return redirect(request, "/datasets")
+    return redirect(request, f"/datasets/{others[0].id}" if others else "/datasets")

@@ -12,7 +12,8 @@ from markupsafe import Markup, escape
 
 from ...data.table import cell_text
 from ...protocol.verdict import Verdict
-from ...store.tables import Export, RunSummary, now
+from ...service.versions import title_of
+from ...store.tables import Dataset, Export, RunSummary, now
 from ...units import duration, size
 from .form_words import in_form_words
 from .recipe_form import as_text, label
@@ -83,7 +84,7 @@ def export_name(export: Export) -> str:
 
 def told_apart(things: Iterable[Any]) -> dict[str, str]:
     """By id, the name of each run, sweep or dataset, with the id where another has the same name."""
-    names = {thing.id: thing.name for thing in things}
+    names = {thing.id: title_of(thing) if isinstance(thing, Dataset) else thing.name for thing in things}
     counts = Counter(names.values())
     return {id: f"{name} ({id})" if counts[name] > 1 else name for id, name in names.items()}
 
@@ -97,8 +98,8 @@ def prose(message: str) -> Markup:
     return with_code(in_form_words(message))
 
 
-# Each function above, and four that are not only for pages.
+# Each function above, and five that are not only for pages.
 FILTERS: list[Callable[..., object]] = [
     one for one in vars().values() if isfunction(one) and one.__module__ == __name__
 ]
-FILTERS += [cell_text, duration, label, size]
+FILTERS += [cell_text, duration, label, size, title_of]
