@@ -70,6 +70,18 @@ def _method(work: Work, methods: dict[Method, Execution]) -> Method:
     return "lora" if methods["lora"].fits and not work.shape.packed_weights else "qlora"
 
 
+def _search_seconds(work: Work, training: float, epochs: float) -> float:
+    """For suspect rows: a forward pass over the training rows, or over as many as there is time for."""
+    task, wanted = TASKS[work.task], work.recipe.suspect_rows
+    if task.writes_answers:
+        return 0
+    passes = (2 + task.scoring_passes * task.weighs_tokens) * task.rows_per_example
+    whole = training / epochs / passes * work.recipe.world_size
+    if wanted is None:
+        return min(whole, costs.suspect_seconds(training, work.device.kind != "cpu"))
+    return whole * min(1, wanted / work.examples)
+
+
 def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
     setup = fastest_setup(work, method)
     memory, training = costs.memory(setup), work.training_seconds(setup)
@@ -78,6 +90,7 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
     has_loss = not TASKS[work.task].writes_answers
     evaluation_share = has_loss * evaluated / 2 / (learning.epochs * int(work.lengths.sum()))
     verdict = costs.verdict_seconds(training * slowdown) if evaluated else 0
+    afterwards = verdict + _search_seconds(work, training * slowdown, learning.epochs)
     return Execution(
         method=method,
         engine=setup.engine,
@@ -89,7 +102,7 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
         peak_bytes=sum(memory.values()),
         fits=work.fits(setup),
         disk_bytes=costs.disk_bytes(setup),
-        seconds=costs.start_seconds(setup) + training * slowdown * (1 + evaluation_share) + verdict,
+        seconds=costs.start_seconds(setup) + training * slowdown * (1 + evaluation_share) + afterwards,
         step_seconds=training,
         parallelism=setup.parallelism,
         sampler=setup.sampler,

@@ -33,6 +33,7 @@ class Kto(Task):
             "reward_margin",
             "Reward margin",
             "How far the good answers have gained on the bad",
+            held_out="reward_margin",
             terminal="margin {:.3f}",
             when_empty="Needs both thumbs in a step",
         ),
@@ -45,9 +46,19 @@ class Kto(Task):
             terminal="accuracy {:.0%}",
             when_empty="Needs both thumbs in a step",
         ),
-        TaskMetric("desirable_reward", "Thumbs-up reward", "Should rise", when_empty="Needs a thumbs-up"),
         TaskMetric(
-            "undesirable_reward", "Thumbs-down reward", "Should stay lower", when_empty="Needs a thumbs-down"
+            "desirable_reward",
+            "Thumbs-up reward",
+            "Should rise",
+            held_out="desirable_reward",
+            when_empty="Needs a thumbs-up",
+        ),
+        TaskMetric(
+            "undesirable_reward",
+            "Thumbs-down reward",
+            "Should stay lower",
+            held_out="undesirable_reward",
+            when_empty="Needs a thumbs-down",
         ),
         TaskMetric("kl", "KL estimate", "The gain of answers to other prompts"),
     )

@@ -36,6 +36,7 @@ from ..reporting import Stopped, announce, tell
 from ..train.checkpoints import Best, Checkpoints, move_into_place
 from ..train.monitor import Meter, Monitor, peak_memory
 from ..train.results import describe, first_manifest, save_whole_model
+from ..train.suspects import SuspectSearch
 from ..train.trackers import Tracking
 from ..train.trainer import EngineTrainer, Reference, TrainingInputs, common_arguments
 from .prepare import with_confirmed_base
@@ -151,6 +152,8 @@ class Training:
                 )
                 tracking.log(step, "base", verdict.base.model_dump())
                 tracking.log(step, "tuned", verdict.tuned.model_dump())
+        inputs = self.trainer.inputs
+        SuspectSearch(inputs, self.model, self.tokenizer, self.dtype, self._stop_requested).run(seconds)
         # torchrun gives the others only minutes once a node has left.
         ranks.gather(None)
         return outcome
@@ -187,13 +190,13 @@ class Training:
             RunEvaluation,  # Only now: a run without a verdict pays nothing for it.
         )
 
-        def stop_requested() -> bool:
-            return self.monitor is not None and self.monitor.stop_requested
-
         as_base = self.reference.in_place if self.reference else getattr(self.model, "disable_adapter", None)
         return RunEvaluation(
-            self.folder, self.recipe, self.model, self.tokenizer, self.dtype, as_base, stop_requested
+            self.folder, self.recipe, self.model, self.tokenizer, self.dtype, as_base, self._stop_requested
         )
+
+    def _stop_requested(self) -> bool:
+        return self.monitor is not None and self.monitor.stop_requested
 
     def _load(self) -> tuple[Any, Manifest, Reference | None]:
         inherited = inherited_adapter(self.recipe, self.folder)

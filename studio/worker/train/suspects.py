@@ -30,7 +30,7 @@ LISTED_SHARE, FEWEST_LISTED, MOST_LISTED = 0.1, 10, 1000
 # A row stands out at this many times the median loss, if a token of it is less likely than not.
 STANDS_OUT = 3
 # Rows are drawn at random this many at a time, and then sorted by length, to waste little on padding.
-DRAWN_AT_ONCE = 128
+DRAWN_AT_ONCE = 64
 GPU_TOKENS, CPU_TOKENS = 8192, 1024
 TOKENS_AROUND = 60
 # A row's mean loss, and the place among its trained tokens and the log-probability of the least likely.
@@ -88,7 +88,7 @@ class SuspectSearch:
             scored=len(scores),
             coverage=self._coverage(len(scores), len(places), why or f"suspect_rows is {wanted}", table),
             typical_loss=typical,
-            standing_out=int(stands_out[:listed].sum()),
+            standing_out=int(stands_out.sum()),
             unlikely=[
                 self._describe(origins, score, bool(flag))
                 for score, flag in zip(ranked[:listed], stands_out, strict=False)
