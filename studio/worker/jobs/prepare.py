@@ -15,6 +15,7 @@ from ...data.tokens.token_file import TokenFile
 from ...errors import InputError
 from ...files import link_or_copy, write_whole
 from ...grading.catalog import check_rewards
+from ...grading.judge import what_is_sent
 from ...hardware.detect import cpu, training_device
 from ...hardware.device import Device
 from ...home import Home
@@ -37,6 +38,7 @@ from ...units import size
 from ..export.support import supported_exports
 from ..reporting import announce, progress_reporter, tell
 from ..sizing.shapes import count_weights, read_shape
+from ..verdict.for_graders import prepare_graders
 
 
 def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
@@ -86,6 +88,7 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
     slowdowns = () if recipe.cluster else spec.past_slowdowns
     plan = make_plan(work, hypothetical=spec.card is not None, past_slowdowns=slowdowns)
     plan.notes += doubts + unlike_parent
+    plan.notes += [Note(text=text) for text in what_is_sent([*recipe.rewards, *recipe.graders])]
     if known and (doubt := doubt_about(known)):
         plan.notes.append(Note(text=doubt, level="warning"))
     _check_disk(plan, found, folder)
@@ -100,6 +103,7 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
         if plan.refusal:
             tell(folder, plan.refusal)
             raise InputError(plan.refusal.text)
+        plan.notes += prepare_graders(recipe, folder.data, spec.eval_table or spec.table)
         download_weights(found, progress)
         if known:
             confirmed(known.model_copy(update={"path": found.snapshot.path}), progress)
