@@ -19,7 +19,7 @@ _NAME = r"([\w.\-]{1,200})"
 # A text with one of these tries to call, whether or not the call can be read.
 _OPENING = re.compile(
     r"<tool_calls?>|<\|tool_call(?:_start)?\|?>|\[TOOL_CALLS\]|<\|python_tag\|>|<function(?:_?call>|=)"
-    r"|<｜tool▁call▁begin｜>|\bto=functions\."
+    r"|<｜tool▁call▁begin｜>|<atem:function_calls>|\bto=functions\.|(?m:^Call: (?=\{))"
 )
 # The name, and then the arguments as JSON: gpt-oss, Mistral, DeepSeek in two ways, and Llama.
 _NAME_THEN_JSON = re.compile(
@@ -102,7 +102,8 @@ def _value(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        return text
+        # Some templates print these as Python does.
+        return {"True": True, "False": False, "None": None}.get(text, text)
 
 
 def _json_at(text: str, start: int) -> tuple[Any, int]:
@@ -123,7 +124,12 @@ def _named_json(text: str) -> Iterator[tuple[str, Any]]:
 
 
 def _tagged(text: str) -> Iterator[tuple[str, Any]]:
-    """Qwen3.5 and GLM give each argument tags of its own."""
+    """Qwen3.5, Muse and GLM give each argument tags of its own."""
+    for block in _blocks(text, '<atem:invoke name="', "</atem:invoke>"):
+        parameters = (
+            one.partition('">') for one in _blocks(block, '<atem:parameter name="', "</atem:parameter>")
+        )
+        yield block.partition('">')[0], {key: _value(value) for key, _, value in parameters}
     for block in _blocks(text, "<function=", "</function>"):
         parameters = (one.partition(">") for one in _blocks(block, "<parameter=", "</parameter>"))
         yield block.partition(">")[0], {key: _value(value.strip("\n")) for key, _, value in parameters}
@@ -157,6 +163,9 @@ def _python(text: str) -> Iterator[tuple[str, Any]]:
 
 def _objects(text: str) -> Iterator[tuple[str, Any]]:
     """Objects with a name and arguments: after a mark as in Qwen and Granite, or bare as in Llama."""
+    if "<functioncall>" in text:
+        # Glaive's rows have the arguments between apostrophes.
+        text = text.replace('"arguments": \'{', '"arguments": {').replace("}'}", "}}")
     opening, end = _OPENING.search(text), 0
     if not opening:
         whole = _value(text)

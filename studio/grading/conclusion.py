@@ -14,8 +14,11 @@ def by_name(comparisons: Iterable[Comparison]) -> Comparisons:
     return {comparison.name: comparison for comparison in comparisons}
 
 
-def summarise(base: Marking, tuned: Marking) -> str:
-    """How good the tuned model is, then where it came from, then its commonest mistake."""
+def summarise(base: Marking, tuned: Marking, is_rival: bool = False) -> str:
+    """How good the tuned model is, then where it came from, then its commonest mistake.
+
+    With `is_rival`, `base` is another model, and not an earlier state of this one.
+    """
     before, after = (_share_right(marking) for marking in (base, tuned))
     if before is None or after is None:
         return ""
@@ -26,7 +29,9 @@ def summarise(base: Marking, tuned: Marking) -> str:
     }.get(tuned.measure, "answers are right")
     old, new = _percent(before), _percent(after)
     trend = "as before" if old == new else f"{'up' if after > before else 'down'} from {old}"
+    trend = f"against {old}" if is_rival else trend
     mistake = _commonest_mistake(tuned)
+    what += " in a judge model's opinion" * bool(tuned.decided_by)
     return f"{new} of {what}, {trend}{f'; {mistake}' if mistake else ''}."
 
 

@@ -48,6 +48,8 @@ class Marking:
     mistakes: list[list[tuple[str, ...]]] = field(default_factory=list)
     # By a grader's name, the model whose opinion it gives.
     judges: dict[str, str] = field(default_factory=dict)
+    # The models whose opinion says what is right, if any does.
+    decided_by: str = ""
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -80,7 +82,7 @@ def mark_answers(
     wanted = [Reference(one) if isinstance(one, str) else one for one in references]
     written = [one.text for one in wanted]
     if measure is None or measure not in SCORERS:
-        calls = any(one.calls for one in wanted)
+        calls = any(one.calls is not None for one in wanted)
         measure = "call_match" if calls else choose_measure(written)
     marking = Marking(measure)
     if measure in ("exact_match", "final_number"):
@@ -93,10 +95,13 @@ def mark_answers(
         answer = Answer(text=text, stopped=True, score=0, loss=None)
         if measure == "call_match":
             points = _mark_calls(answer, reference)
+            is_prose = not (reference.calls or tries_to_call(reference.text))
+            points["chrf"] = chrf(text, reference.text) if is_prose else None
         elif measure == "json_match":
             points = _mark_json(answer, reference.text)
         else:
             points = _mark_text(answer, reference.text, measure)
+        points.setdefault("exact_match", exact_match(text, reference.text))
         if known:
             marking.expected.append(known[plain(reference.text)])
             points["no_label"] = _mark_label(answer, marking.expected[-1], known, measure)
@@ -115,8 +120,13 @@ def compare_markings(base: Marking, tuned: Marking) -> list[Comparison]:
     """Of answers to the same references, by every measure that both have. The main one is first."""
     found = []
     for name in (name for name in base.points if name in tuned.points):
+        if name == "exact_match" and base.measure in ("json_match", "call_match"):
+            # The text of a value is beside the point.
+            continue
         if comparison := _compare_points(name, list(zip(base.points[name], tuned.points[name], strict=True))):
             found.append(comparison)
+        if name == "grade":
+            found[-1].judge = tuned.decided_by
         if base.expected and name == "exact_match" == base.measure:
             found[-1].called = "Accuracy"
         if base.expected and tuned.expected and name == "exact_match":

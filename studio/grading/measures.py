@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from sacrebleu.metrics.chrf import CHRF
-
 from ..protocol.verdict import MeasureName
 from .answers import has_number, is_arithmetic, reference_number, without_reasoning
 from .calls import call_match, read_calls, tries_to_call
@@ -12,8 +10,6 @@ from .json_values import json_match, read_json
 # A measure suits the references when it suits this share of them.
 MOST = 0.9
 SHORT_WORDS, SHORT_CHARACTERS = 6, 60
-
-_CHRF = CHRF()
 
 
 def plain(text: str) -> str:
@@ -31,7 +27,10 @@ def final_number(answer: str, reference: str) -> float:
 
 
 def chrf(answer: str, reference: str) -> float:
-    return float(_CHRF.sentence_score(without_reasoning(answer), [without_reasoning(reference)]).score)
+    # Not at the top: every function's process and every command would wait for it.
+    from sacrebleu.metrics.chrf import CHRF
+
+    return float(CHRF().sentence_score(without_reasoning(answer), [without_reasoning(reference)]).score)
 
 
 SCORERS: dict[MeasureName, Callable[[str, str], float]] = {

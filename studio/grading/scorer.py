@@ -1,4 +1,4 @@
-"""Scores a batch of answers with a recipe's rewards. One that may take too long gets a process."""
+"""Scores a batch of answers with a recipe's rewards or graders. One that may take too long gets a process."""
 
 import json
 import os
@@ -14,12 +14,20 @@ from typing import Any
 from ..errors import InputError
 from ..recipe.reward import Reward, Score
 from . import game_2048, matrix_product, text
-from .catalog import check_rewards, describe_line
+from .catalog import Noun, check_rewards, describe_line
 from .channel import Channel
+from .judge import KEY_VARIABLE, Judge, Tick
 from .printout import SHOWN_CHARACTERS, Printout
 from .sandbox import CodeFailed, find_code
 
-SECRETS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY", "TUNELOFT_TOKEN")
+SECRETS = (
+    "HF_TOKEN",
+    "HUGGING_FACE_HUB_TOKEN",
+    "WANDB_API_KEY",
+    "TUNELOFT_TOKEN",
+    "TEACHER_API_KEY",
+    KEY_VARIABLE,
+)
 # For the code's imports, on top of its time limit.
 LOAD_SECONDS = 60
 MAX_REPLY_BYTES = 2**24
@@ -42,8 +50,8 @@ class Died(InputError):
 class FunctionProcess:
     """Starts at the first call, and again after a call that ended it. Its globals last in between."""
 
-    def __init__(self, name: str, code: str) -> None:
-        self._name, self._code = name, code
+    def __init__(self, name: str, code: str, noun: Noun = "reward") -> None:
+        self._name, self._code, self._noun = name, code, noun
         self._running: tuple[subprocess.Popen[bytes], Channel] | None = None
         self.printout = Printout(name)
 
@@ -78,7 +86,7 @@ class FunctionProcess:
         except EOFError:
             self.close()
             raise Died(
-                f"The reward {self._name} ended its process (status {child.returncode}). "
+                f"The {self._noun} {self._name} ended its process (status {child.returncode}). "
                 "Check that it does not exit, crash or run out of memory."
             ) from None
         if "value" in reply:
@@ -86,8 +94,8 @@ class FunctionProcess:
         self.close()
         if reply.get("timed_out"):
             problem = f"still running after {seconds:g} s."
-            raise TimeoutError(describe_line(self._name, self._code, reply["line"], problem))
-        raise InputError(describe_line(self._name, self._code, reply["line"], reply["problem"]))
+            raise TimeoutError(describe_line(self._name, self._code, reply["line"], problem, self._noun))
+        raise InputError(describe_line(self._name, self._code, reply["line"], reply["problem"], self._noun))
 
     def close(self) -> None:
         if self._running:
@@ -102,18 +110,22 @@ class FunctionProcess:
 class Scorer(AbstractContextManager["Scorer"]):
     """A context manager, because some rewards keep a process."""
 
-    def __init__(self, rewards: Sequence[Reward]) -> None:
-        check_rewards(rewards, has_answers=True)
+    def __init__(self, rewards: Sequence[Reward], noun: Noun = "reward", tick: Tick | None = None) -> None:
+        """`tick` is called while a judge is waited for."""
+        check_rewards(rewards, has_answers=True, noun=noun)
+        self._judges = {reward.name: Judge(reward, tick) for reward in rewards if reward.is_judge}
         self._rewards = rewards
         self._processes = {
-            reward.name: FunctionProcess(reward.name, code)
+            reward.name: FunctionProcess(reward.name, code, noun)
             for reward in rewards
-            if (code := reward.code or MATCHERS.get(reward.name))
+            if not reward.is_judge and (code := reward.code or MATCHERS.get(reward.name))
         }
 
     def __exit__(self, *_: object) -> None:
         for process in self._processes.values():
             process.close()
+        for judge in self._judges.values():
+            judge.close()
 
     def printed(self) -> str:
         """The start of what the user's functions printed. It is whole once the scorer is closed."""
@@ -143,12 +155,17 @@ class Scorer(AbstractContextManager["Scorer"]):
             "completions": [[{"role": "assistant", "content": content}] for content in completions],
             "completion_ids": completion_ids,
         }
-        return {
-            reward.name: self._call_own(reward, arguments)
-            if reward.code
-            else self._call_built_in(reward, completions, answers, seed)
-            for reward in self._rewards
-        }
+        scores = {}
+        for reward in self._rewards:
+            if judge := self._judges.get(reward.name):
+                scores[reward.name] = given = judge.score(prompts, completions, answers)
+                if unread := [score.reason for score in given if score.value is None]:
+                    print(f"{reward.name} left {len(unread):,} answers unscored. {unread[0]}", flush=True)
+            elif reward.code:
+                scores[reward.name] = self._call_own(reward, arguments)
+            else:
+                scores[reward.name] = self._call_built_in(reward, completions, answers, seed)
+        return scores
 
     def _call_own(self, reward: Reward, arguments: dict[str, Any]) -> list[Score]:
         try:
@@ -171,9 +188,11 @@ class Scorer(AbstractContextManager["Scorer"]):
     def _compare(self, name: str, completion: str, answer: str | None) -> Score:
         if not answer:
             return Score(None, "This row has no answer to compare with.")
-        if name == "exact_match":
-            return Score(float(text.exact_match(completion, answer)))
-        return self._match(name, completion, answer)
+        if name not in text.WITH_ANSWER:
+            return self._match(name, completion, answer)
+        if (value := text.WITH_ANSWER[name](completion, answer)) is None:
+            return Score(None, "The row's answer is not JSON, or not a call that can be read.")
+        return Score(float(value))
 
     def _match(self, name: str, completion: str, against: str) -> Score:
         try:

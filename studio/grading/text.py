@@ -1,11 +1,14 @@
 """Rewards that only read the text."""
 
-import json
 import re
 from collections.abc import Callable
 from itertools import takewhile
 
 from .answers import final_answer, has_number, is_prose, reference_answer, reference_number, stated_answer
+from .calls import call_match
+from .json_values import json_fields, json_match, read_json
+from .measures import chrf
+from .measures import exact_match as same_words
 
 TAGS = ("<reasoning>", "</reasoning>", "<answer>", "</answer>")
 _SHORT_WORDS = ("is", "be", "to", "so", "So", "as", "at", "of")
@@ -35,14 +38,7 @@ def integer_answer(text: str) -> bool:
 
 
 def valid_json(text: str) -> bool:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON")
-
-    try:
-        # A bare number is JSON too, and would be the easiest thing to learn.
-        return isinstance(json.loads(final_answer(text), parse_constant=refuse), dict | list)
-    except (ValueError, RecursionError):
-        return False
+    return read_json(text) is not None
 
 
 def length(text: str) -> float:
@@ -52,6 +48,15 @@ def length(text: str) -> float:
 BY_NAME: dict[str, Callable[[str], float]] = {
     function.__name__: function
     for function in (strict_format, soft_format, xml_count, integer_answer, valid_json, length)
+}
+# Given the row's answer too. None where that is not of the kind that they compare.
+WITH_ANSWER: dict[str, Callable[[str, str], float | None]] = {
+    "exact_match": exact_match,
+    "label_match": lambda text, answer: same_words(final_answer(text), reference_answer(answer)),
+    "chrf": lambda text, answer: chrf(final_answer(text), reference_answer(answer)) / 100,
+    "json_match": json_match,
+    "json_fields": json_fields,
+    "call_match": call_match,
 }
 
 

@@ -68,7 +68,7 @@ MEASURES: dict[MeasureName, Measure] = {
     ),
     "preference_accuracy": Measure(
         "Preference accuracy",
-        "The chosen answer has gained on the rejected one",
+        "How often a preferred answer has gained on a rejected one",
         (0.02, 0),
         "preference accuracy",
     ),
@@ -306,6 +306,10 @@ class AnsweredRow(BaseModel):
     # The calls that are due, which may be none, and the tools on offer. None in data without tools.
     calls: list[Call] | None = None
     tools: list[Any] | None = None
+    # The source row's cells, where a function of the user's reads them.
+    columns: dict[str, Any] = {}
+    # By a judge's name, the answer that it chose in both orders.
+    preferred: dict[str, Literal["base", "tuned", "tie"]] = {}
 
 
 def answered_rows(job_folder: Path, offset: int = 0, limit: int = 20) -> list[AnsweredRow]:

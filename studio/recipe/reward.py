@@ -18,7 +18,7 @@ class Reward(BaseModel):
     # For `regex`.
     pattern: str | None = Field(None, max_length=10_000)
     code: str | None = Field(None, max_length=200_000)
-    # For `code`: the seconds that it may take over one step's answers.
+    # For `code`: the seconds that it may take over one step's answers. For a judge, over one reply.
     time_limit: float = Field(60, gt=0, le=86_400)
     # For a judge: what it is to look for, an OpenAI-compatible address, and the model's name there.
     rubric: str | None = Field(None, max_length=20_000)
@@ -26,6 +26,14 @@ class Reward(BaseModel):
     model: str | None = Field(None, max_length=200)
     # For a grader of free text: the least score of a right answer.
     pass_mark: float = 0.5
+
+    @property
+    def is_judge(self) -> bool:
+        return any(part is not None for part in (self.rubric, self.url, self.model))
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.code is None and not self.is_judge
 
     @model_validator(mode="before")
     @classmethod

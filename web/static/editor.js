@@ -8,7 +8,7 @@ function number(reward) {
   const code = reward.querySelector(".editor textarea");
   const name = reward.querySelector("[name$='-name']").value.trim();
   const errors = [reward.querySelector(".problem"), document.querySelector("#trial .error:not(.stale)")];
-  const marked = errors.map((error) => Number(error?.textContent.split(`The reward ${name}, line `)[1]?.match(/\d+/)));
+  const marked = errors.map((error) => Number(error?.textContent.split(` ${name}, line `)[1]?.match(/\d+/)));
   const lines = code.value.split("\n").map((_, index) => {
     const line = document.createElement(marked.includes(index + 1) ? "mark" : "span");
     line.textContent = index + 1;

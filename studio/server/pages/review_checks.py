@@ -81,6 +81,8 @@ def step_at_fault(store: Store, draft: Draft) -> tuple[str, dict[str, str]] | No
         return "model", of_model
     if "rewards" in draft.steps and (wrong := reward_form.problems_in(reward_form.entries_in(draft.values))):
         return "rewards", {"rewards": " ".join(wrong.values())}
+    if wrong := reward_form.problems_in(reward_form.entries_in(draft.values, "graders"), "graders"):
+        return "graders", {"graders": " ".join(wrong.values())}
     return ("settings", problems) if problems else None
 
 
@@ -135,7 +137,7 @@ def _failed_trial(run: PlannedRun) -> Iterator[Note]:
 def _answers_in(run: PlannedRun) -> Iterator[tuple[str, list[str]]]:
     """For each reward that compares with the rows' answers, those of the first rows."""
     comparing = [
-        one.name for one in run.recipe.rewards if one.code is None and BUILT_INS[one.name].needs_answer
+        one.name for one in run.recipe.rewards if one.is_built_in and BUILT_INS[one.name].needs_answer
     ]
     if comparing:
         answers = [
@@ -160,7 +162,7 @@ def _nothing_to_compare_with(run: PlannedRun) -> Iterator[Note]:
 
 def _code_not_asked_for(run: PlannedRun) -> Iterator[Note]:
     for reward in run.recipe.rewards:
-        function = FUNCTIONS.get(reward.name) if reward.code is None else None
+        function = FUNCTIONS.get(reward.name) if reward.is_built_in else None
         if function and not any(function in str(one.data["messages"]) for one in run.first_examples):
             yield _warning(
                 f"The reward {reward.name} runs a function called {function} from each answer, and the first "

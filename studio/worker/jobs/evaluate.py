@@ -21,6 +21,7 @@ from ..model.memory import out_of_memory_means
 from ..model.precision import DTYPES
 from ..reporting import announce, progress_reporter, tell
 from ..verdict.evaluator import Evaluator, ModelOutputs
+from ..verdict.for_graders import held_out_columns
 from ..verdict.held_out import HeldOut
 from ..verdict.report import write_report
 from ..verdict.seen_rows import doubts_about
@@ -49,7 +50,7 @@ def run(spec: EvaluateSpec, folder: JobFolder) -> Verdict:
             lambda text: tell(folder, Note(text=text)),
         )
         measurements = evaluator.score(who)
-        evaluator.answer(who, measurements, spec.answers)
+        evaluator.answer(who, measurements, held_out.questions_in(spec.answers))
         return measurements
 
     with out_of_memory_means(
@@ -73,13 +74,15 @@ def run(spec: EvaluateSpec, folder: JobFolder) -> Verdict:
             loaded.fit(spec.source, manifest.vocabulary_size)
         after = measure("tuned")
     why = f"{spec.answers} answers were asked for"
-    return write_report(folder.path, held_out, before, after, why, start, doubts)
+    labels = manifest.verdict.labels if manifest.verdict else []
+    return write_report(folder.path, held_out, before, after, why, start, doubts, progress, labels)
 
 
 def _doubts(spec: EvaluateSpec, manifest: Manifest, held_out: HeldOut) -> list[str]:
     trained_on = list(spec.trained_on)
     if held_out.audit.checksum == manifest.data_checksum:
-        trained_on[:1] = [TrainedRows(recipe=manifest.recipe, table=spec.table)]
+        inherited = trained_on[0].inherited if trained_on else []
+        trained_on[:1] = [TrainedRows(recipe=manifest.recipe, table=spec.table, inherited=inherited)]
     doubts = doubts_about(spec.table, manifest.recipe, trained_on)
     if manifest.recipe.start_from and not spec.start:
         doubts.append("The run that it started from is no longer here, so this is against the base model.")
@@ -101,6 +104,7 @@ def _read_rows(spec: EvaluateSpec, manifest: Manifest, context: int | None, fold
         raise InputError(str(error).replace(FIX_THE_ROWS, "Correct the rows in the file.")) from None
     tokenizer = AutoTokenizer.from_pretrained(data / "tokenizer", trust_remote_code=recipe.trust_remote_code)
     held_out = HeldOut(data, tokenizer, recipe)
+    held_out.columns = held_out_columns(recipe, data, spec.table)
 
     for finding in held_out.audit.findings:
         if finding.source == "evaluation" and finding.level == "warning" and finding.kind != "overlap":

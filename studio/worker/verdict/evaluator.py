@@ -45,6 +45,8 @@ class ModelOutputs(BaseModel):
     # To the first of `HeldOut.questions`.
     replies: list[GeneratedAnswer] = []
     seconds: float
+    # Older job folders have replies only to each conversation's last turn.
+    every_turn: bool = False
 
 
 def clock(model: Any) -> float:
@@ -80,6 +82,7 @@ class Evaluator:
     def answer(self, who: str, into: ModelOutputs, count: int | None, seconds: float = inf) -> None:
         """Adds each batch as it is done, so that an interruption keeps the earlier ones."""
         questions, began = self._held_out.questions[:count], clock(self._model)
+        into.every_turn = self._held_out.asks_every_turn
         stage, batches = f"Verdict: the {who} model is answering", 0
         try:
             while (done := len(into.replies)) < len(questions):

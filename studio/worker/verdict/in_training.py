@@ -60,9 +60,7 @@ class RunEvaluation:
         try:
             evaluator = self._evaluator()
             base = evaluator.score("base")
-            self._answer(
-                evaluator, "base", base, self._recipe.verdict_answers, self._share(predicted_seconds)
-            )
+            self._answer(evaluator, "base", base, self._wanted(), self._share(predicted_seconds))
             if ranks.is_first():
                 self._base_file.parent.mkdir(exist_ok=True)
                 write_whole(self._base_file, base)
@@ -74,7 +72,9 @@ class RunEvaluation:
         if began < self._next_samples:
             return
         try:
-            if questions := self._held_out.questions[: self._recipe.sample_answers]:
+            if self._held_out.task.has_prompts and (
+                questions := self._held_out.questions[: self._recipe.sample_answers]
+            ):
                 limit = min(SAMPLE_TOKENS, self._held_out.answer_limit)
                 replies = self._evaluator().replies(questions, limit, began + SAMPLE_SECONDS, self._heed_stop)
                 samples = [
@@ -115,6 +115,8 @@ class RunEvaluation:
                 base = evaluator.score("base")
         elif self._base_file.exists():
             base = ModelOutputs.model_validate_json(self._base_file.read_bytes())
+            if base.replies and self._held_out.asks_every_turn and not base.every_turn:
+                base.replies, self._trouble = [], "an older Tuneloft asked the base model for other turns"
         else:
             raise TuneloftError("the base model was not measured before training")
         tuned, start = evaluator.score("tuned"), base if self._recipe.start_from else None
@@ -126,7 +128,7 @@ class RunEvaluation:
         try:
             if self._as_base:
                 with self._as_base():
-                    self._answer(evaluator, "base", base, wanted, seconds)
+                    self._answer(evaluator, "base", base, self._wanted(), seconds)
             # An answer of the base's is wasted without its pair, so there is more patience here.
             patience = 2 * max(seconds, base.seconds)
             self._answer(evaluator, "tuned", tuned, len(base.replies), patience)
@@ -144,7 +146,17 @@ class RunEvaluation:
         )
         audit, why = self._held_out.audit, self._trouble or in_time
         seen = [seen_warning(finding.count) for finding in audit.findings if finding.kind == "overlap"]
-        return write_report(self._folder.path, self._held_out, base, tuned, why, start, seen)
+        return write_report(self._folder.path, self._held_out, base, tuned, why, start, seen, self._grading)
+
+    def _wanted(self) -> int | None:
+        rows = self._recipe.verdict_answers
+        return rows and self._held_out.questions_in(rows)
+
+    def _grading(self, stage: str, done: int, total: int) -> None:
+        """Only the first rank grades, so it does not ask the others whether to stop."""
+        if self._stop_requested():
+            raise TuneloftError("It was skipped on request.")
+        self._report(stage, done, total)
 
     @contextmanager
     def _as_start(self) -> Iterator[None]:

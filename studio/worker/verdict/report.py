@@ -1,37 +1,24 @@
 """Two models' measurements become the verdict, and the answers that pages browse."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from ...data.records import RecordWriter
-from ...grading.answers import final_answer, reference_answer
-from ...grading.measures import SCORERS, choose_measure
-from ...grading.scorer import Scorer, weighted_sum
-from ...protocol.verdict import (
-    ANSWERS,
-    FURTHER_HEADLINES,
-    HEADLINES,
-    Answer,
-    AnsweredRow,
-    Change,
-    Comparison,
-    MeasureName,
-    Scores,
-    Verdict,
-)
-from ..generate.rollouts import score_answers
-from .conclusion import compare, conclude, perplexity, warnings_about
-from .evaluator import GeneratedAnswer, ModelOutputs
-from .held_out import HeldOut, HeldOutPrompt
+from ...grading.conclusion import by_name, conclude
+from ...grading.graders import Progress, grade_answers, reward_answers
+from ...grading.intervals import compare
+from ...grading.pairing import ROW_CHRF_POINTS, Pairing, pair_answers, write_rows
+from ...protocol.verdict import FURTHER_HEADLINES, HEADLINES, Answer, Comparison, Scores, Verdict
+from .conclusion import perplexity, warnings_about
+from .evaluator import ModelOutputs
+from .feedback import compare_feedback, feedback_warnings
+from .held_out import HeldOut
 
-# Rewording moves one row's chrF by a few points either way.
-ROW_CHRF_POINTS = 5
+__all__ = ["ROW_CHRF_POINTS", "write_report"]
 # A pair's answers have not moved apart unless their log-probabilities have by more than this.
 TIED_MARGIN = 0.05
-# By measure, each answered row's score.
-RowScores = dict[MeasureName, list[float]]
 
 
 def write_report(
@@ -42,104 +29,103 @@ def write_report(
     why: str,
     start: ModelOutputs | None = None,
     doubts: Sequence[str] = (),
+    progress: Progress | None = None,
+    labels: Sequence[str] = (),
 ) -> Verdict:
-    """`why` says what limited the answers, in case something did.
+    """`why` says what limited the answers, in case something did. `labels` are those of the run's own data.
 
     `start` is the run that this one was trained further from, which may be `base` itself.
     """
-    questions, scores, found = _compare_models(held_out, base, tuned)
-    answered = len(questions)
-    measure: MeasureName = next(iter(scores[0]), "loss")
+    answered, warnings = min(len(base.replies), len(tuned.replies)), list(doubts)
+    # Each answer is graded once, however many it is compared with.
+    of_tuned = _graded(held_out, tuned, answered, warnings, progress)
 
-    rows, sides = [], len(held_out.scored_rows) // len(held_out.places)
-    for index, question in enumerate(questions):
-        before, after = (
-            Answer(
-                text=side.replies[index].text,
-                stopped=side.replies[index].stopped,
-                score=points[measure][index],
-                loss=side.losses[question.position * sides] if sides else None,
-            )
-            for side, points in zip((base, tuned), scores, strict=True)
+    def against(other: ModelOutputs) -> Pairing:
+        answers = _graded(held_out, other, answered, warnings, progress)
+        pairing = pair_answers(
+            held_out.for_grading() if answers else [],
+            answers,
+            of_tuned[: len(answers)],
+            graders=[one for one in held_out.recipe.graders if _has_scored(one.name, answers, of_tuned)],
+            measure="reward"
+            if held_out.task.writes_answers
+            else None
+            if held_out.task.has_prompts
+            else "chrf",
+            # Twice, since a label is an answer that comes back.
+            trained=[*labels, *labels, *held_out.trained_answers] if answers else [],
+            run_graders=True,
+            progress=progress,
         )
-        rows.append(
-            AnsweredRow(
-                row=question.row,
-                messages=question.messages,
-                reference=question.reference,
-                base=before,
-                tuned=after,
-                change=_change(measure, before, after),
-            )
-        )
-    _write_rows(folder, rows)
+        return _with_losses(pairing, held_out, other, tuned)
 
-    comparisons = {comparison.name: comparison for comparison in found}
-    conclusion, sentence = conclude(comparisons, measure)
-    since_start: list[Comparison] = []
+    pairing = against(base)
+    write_rows(folder, pairing.rows)
+    verdict = pairing.verdict(_coverage(held_out, answered, why), base.seconds + tuned.seconds)
+    verdict.rows = len(held_out.places)
     if start is not None:
-        against_base = ""
+        deciding, against_base = pairing, ""
         if start is not base:
-            against_base = f" Against the base model: {HEADLINES[conclusion].lower()}."
-            _, (of_start, _), since_start = _compare_models(held_out, start, tuned)
-            conclusion, sentence = conclude({c.name: c for c in since_start}, next(iter(of_start), "loss"))
-        sentence = sentence.replace(HEADLINES[conclusion], FURTHER_HEADLINES[conclusion], 1) + against_base
-    return Verdict(
-        base=_scores(found, "base"),
-        tuned=_scores(found, "tuned"),
-        conclusion=conclusion,
-        sentence=sentence,
-        comparisons=found,
-        measure=measure,
-        rows=len(held_out.places),
-        answered=answered,
-        coverage=_coverage(held_out, answered, why),
-        warnings=[*doubts, *warnings_about(comparisons)],
-        seconds=base.seconds + tuned.seconds + (start.seconds if start and since_start else 0),
-        further=start is not None,
-        since_start=since_start,
-    )
+            deciding = against(start)
+            against_base = f" Against the base model: {HEADLINES[verdict.conclusion].lower()}."
+            verdict.since_start, verdict.seconds = deciding.comparisons, verdict.seconds + start.seconds
+            warnings += deciding.warnings
+        verdict.conclusion, sentence = conclude(by_name(deciding.comparisons), deciding.measure)
+        verdict.further, verdict.summary = True, deciding.summary
+        sentence = sentence.replace(HEADLINES[verdict.conclusion], FURTHER_HEADLINES[verdict.conclusion], 1)
+        verdict.sentence = f"{deciding.summary} {sentence}{against_base}".lstrip()
+    if held_out.task.example_kind == "feedback":
+        warnings += feedback_warnings(held_out.is_good)
+    if held_out.recipe.graders and not answered:
+        warnings.append("No rows were answered, so the graders had nothing to grade.")
+    warnings += [*pairing.warnings, *warnings_about(by_name(pairing.comparisons))]
+    verdict.warnings = list(dict.fromkeys(warnings))
+    return verdict
 
 
-def _compare_models(
-    held_out: HeldOut, before: ModelOutputs, after: ModelOutputs
-) -> tuple[list[HeldOutPrompt], list[RowScores], list[Comparison]]:
-    """The questions that both answered, the scores of either, and every measure."""
-    answered = min(len(before.replies), len(after.replies))
-    questions = held_out.questions[:answered] if answered else []
-    scores = [_score_replies(held_out, questions, side.replies[:answered]) for side in (before, after)]
-    found = [
-        *_compare_losses(held_out, before.losses, after.losses),
-        *(compare(name, scores[0][name], scores[1][name]) for name in scores[0]),
-        compare("general_loss", before.general_losses, after.general_losses),
+def _graded(
+    held_out: HeldOut, outputs: ModelOutputs, count: int, warnings: list[str], progress: Progress | None
+) -> list[Answer]:
+    if not (replies := outputs.replies[:count]):
+        return []
+    recipe, sides = held_out.recipe, len(held_out.scored_rows) // len(held_out.places)
+    answers = [
+        Answer(
+            text=reply.text,
+            stopped=reply.stopped,
+            score=0,
+            loss=outputs.losses[question.position * sides] if sides else None,
+        )
+        for question, reply in zip(held_out.questions, replies, strict=False)
     ]
-    return questions, scores, found
+    questions, ids = held_out.for_grading()[: len(answers)], [reply.ids for reply in replies]
+    if held_out.task.writes_answers:
+        reward_answers(questions, answers, recipe.rewards, ids, recipe.seed)
+    warnings += grade_answers(questions, answers, recipe.graders, ids, recipe.seed, progress)
+    return answers
 
 
-def _score_replies(
-    held_out: HeldOut, questions: Sequence[HeldOutPrompt], replies: Sequence[GeneratedAnswer]
-) -> RowScores:
-    """By each measure that suits the answers, the main one first."""
-    if not replies:
-        return {}
-    scores: RowScores = {}
-    texts = [reply.text for reply in replies]
-    # The measure goes by all of the references, so that it does not depend on how many there was time for.
-    references = [question.reference for question in held_out.questions]
-    if requests := [question.request for question in questions if question.request]:
-        rewards = held_out.recipe.rewards
-        with Scorer(rewards) as scorer:
-            given = score_answers(scorer, requests, texts, [r.ids for r in replies], held_out.recipe.seed)
-        scores["reward"] = [weighted_sum(rewards, answer) for answer in given]
-        texts, references = list(map(final_answer, texts)), list(map(reference_answer, references))
-    if all(references) or not requests:
-        names: list[MeasureName] = [choose_measure(references), "exact_match"]
-        scores |= {name: list(map(SCORERS[name], texts, references)) for name in names}
-    return scores | {"stops": [float(reply.stopped) for reply in replies]}
+def _has_scored(grader: str, *sides: Sequence[Answer]) -> bool:
+    return all(grader in answer.graders for answers in sides for answer in answers)
+
+
+def _with_losses(pairing: Pairing, held_out: HeldOut, before: ModelOutputs, after: ModelOutputs) -> Pairing:
+    losses = _compare_losses(held_out, before.losses, after.losses)
+    general = compare("general_loss", before.general_losses, after.general_losses)
+
+    def scores(side: str) -> Scores:
+        figures = {one.name: getattr(one, side) for one in (*losses, general)}
+        of_loss = {"perplexity": perplexity(figures["loss"])} if "loss" in figures else {}
+        return Scores(**{**dict(getattr(pairing, side)), **figures, **of_loss})
+
+    comparisons = [*losses, *pairing.comparisons, general]
+    return replace(pairing, comparisons=comparisons, base=scores("base"), tuned=scores("tuned"))
 
 
 def _compare_losses(held_out: HeldOut, base: list[float], tuned: list[float]) -> list[Comparison]:
     sizes = held_out.tokens.trained[held_out.scored_rows]
+    if held_out.task.example_kind == "feedback":
+        return compare_feedback(held_out.is_good, sizes, base, tuned)
     if held_out.task.example_kind != "preference":
         return [compare("loss", base, tuned, sizes.tolist())] if base else []
     # How much likelier each chosen answer is than its rejected one, as a log.
@@ -152,35 +138,29 @@ def _compare_losses(held_out: HeldOut, base: list[float], tuned: list[float]) ->
     ]
 
 
-def _scores(comparisons: list[Comparison], side: str) -> Scores:
-    figures: dict[str, float] = {comparison.name: getattr(comparison, side) for comparison in comparisons}
-    return Scores(perplexity=perplexity(figures["loss"]) if "loss" in figures else None, **figures)
-
-
-def _change(measure: MeasureName, base: Answer, tuned: Answer) -> Change:
-    if abs(tuned.score - base.score) <= (ROW_CHRF_POINTS if measure == "chrf" else 0):
-        return "same"
-    return "better" if tuned.score > base.score else "worse"
-
-
-def _write_rows(folder: Path, rows: list[AnsweredRow]) -> None:
-    """Among rows that changed alike, those that are still wrong come first, the worst at the top."""
-    rows.sort(key=lambda row: (row.tuned.score - row.base.score, row.tuned.score, -(row.tuned.loss or 0)))
-    with RecordWriter(folder / ANSWERS) as writer:
-        for number, row in enumerate(rows):
-            writer.add_encoded(number, row.model_dump_json().encode())
-
-
 def _coverage(held_out: HeldOut, answered: int, why: str) -> str:
     rows, total = len(held_out.places), held_out.audit.held_out_rows
     sample = f"The verdict is on {rows:,} rows drawn from the {total:,} held out. " if rows < total else ""
     if not held_out.task.has_prompts:
-        return f"{sample}Plain text has no answers to compare."
+        if not held_out.recipe.graders:
+            return f"{sample}Plain text has no answers to compare."
+        sample += "For the graders, an answer is the rest of a text whose start is given. "
+    if held_out.task.example_kind == "feedback":
+        sample += "Only rows with a thumbs-up have an answer to compare with. "
+        if not (rows := int(held_out.is_good.sum())):
+            return sample.strip()
     if not answered:
         return f"{sample}No rows were answered: {why}."
-    limit = f"in up to {held_out.answer_limit:,} tokens each"
+    limit, questions = f"in up to {held_out.answer_limit:,} tokens each", held_out.questions
+    if held_out.asks_every_turn:
+        due, of_all = (sum(bool(one.calls) for one in part) for part in (questions[:answered], questions))
+        calls = f" A call is due in {due:,} of them." if of_all else ""
+        turns = f"{len(questions):,} assistant turns that fit the maximum length, {limit}"
+        if answered == len(questions):
+            return f"{sample}Both models answered all {turns}.{calls}"
+        return f"{sample}Both models answered {answered:,} of the {turns}: {why}.{calls}"
     if answered == rows:
         return f"{sample}Both models answered every row, {limit}."
-    if answered == len(held_out.questions):
+    if answered == len(questions):
         why = "the other prompts exceed the maximum length"
     return f"{sample}Both models answered {answered:,} of the {rows:,} rows, {limit}: {why}."

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...data.audit.auditor import choose_held_out, prompt_key
+from ...data.audit.auditor import prompt_key
 from ...data.examples.mapper import Example, Mapper
 from ...data.examples.mapping import Mapping
+from ...data.split import trained_prompts
 from ...data.table import TableFolder
 from ...errors import InputError
 from ...protocol.specs import TrainedRows
@@ -37,11 +38,9 @@ def _trained_prompts(rows: TrainedRows) -> set[int] | None:
     if rows.table is None:
         return None
     try:
-        prompts = _prompts(rows.table, rows.recipe)
+        return trained_prompts(rows, TableFolder(rows.table))
     except InputError:
         return None
-    share = 0 if rows.recipe.eval_dataset else rows.recipe.holdout
-    return prompts.keys() - choose_held_out(prompts, share, rows.recipe.seed)
 
 
 def _prompts(table: Path, recipe: Recipe) -> Counter[int]:
