@@ -152,7 +152,9 @@ class EndpointClient:
         self._closed.set()
         self._client.close()
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Reply:
+    def chat(
+        self, messages: Sequence[Mapping[str, Any]], attempts: int | None = None, **options: Any
+    ) -> Reply:
         """`options` are the API's own, such as `max_tokens` or `response_format`. None leaves one out.
 
         Raises `RequestRefusedError`, `UnavailableError`, or `InputError` for a wrong address, model or key.
@@ -177,7 +179,7 @@ class EndpointClient:
                 throttled += wait
             if throttled > THROTTLED_SECONDS:
                 raise UnavailableError(f"{cause}, and asks to wait {duration(wait)} more. Try again then.")
-            if failures >= self._attempts:
+            if failures >= (attempts or self._attempts):
                 raise UnavailableError(f"{cause}. Check the address and the server, and try again.")
             if asked is not None:
                 with self._lock:

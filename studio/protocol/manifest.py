@@ -43,6 +43,8 @@ class Manifest(BaseModel):
     # None where the template has no thinking mode.
     thinking: bool | None = None
     data_checksum: str
+    # The models that wrote its training rows.
+    teachers: list[str] = []
     # The parameters that were held in bitsandbytes' 4 bits.
     quantised: list[str]
     # The format of a base that is stored quantised. Older files do not say.

@@ -39,6 +39,7 @@ def model_card(
             f"# {TITLES[format]} trained with Tuneloft\n",
             f"{METHOD_NAMES[manifest.method]}, step {manifest.step:,}. The base model's licence applies.\n",
             _block(yaml.safe_dump({name: fact for name, fact in facts.items() if fact}, sort_keys=False)),
+            *_teachers(manifest),
             "## Verdict\n",
             *_verdict(manifest),
             "## Use\n\nRun these in the folder that holds this file.\n",
@@ -79,6 +80,15 @@ def _published_recipe(manifest: Manifest) -> Recipe:
 def _block(text: str) -> str:
     # Indented and not fenced, so that no text of the user's can end the block.
     return "".join(f"    {line}\n" for line in text.splitlines())
+
+
+def _teachers(manifest: Manifest) -> list[str]:
+    if not manifest.teachers:
+        return []
+    return [
+        "## Data\n\nIt was trained on model-written rows. The terms of their teacher may apply:\n",
+        _block("\n".join(manifest.teachers)),
+    ]
 
 
 def _verdict(manifest: Manifest) -> list[str]:

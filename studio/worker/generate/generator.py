@@ -46,6 +46,13 @@ class Decoding(Protocol):
     def advance(self, tokens: Tensor, unfinished: Sequence[int]) -> Tensor: ...
 
 
+class Constraint(Protocol):
+    def restrict(self, logits: Tensor, places: Sequence[int]) -> Tensor:
+        """With the tokens ruled out that cannot come next. There is a row for each of these prompts."""
+
+    def accept(self, tokens: dict[int, int]) -> None: ...
+
+
 def stop_ids_of(model: Any, trained: Collection[int]) -> frozenset[int]:
     """The base model ends its answers in its own way, which may not be the trained one."""
     own = getattr(model.generation_config, "eos_token_id", None)
@@ -69,7 +76,11 @@ class Generator:
         return answers
 
     def stream(
-        self, prompts: Sequence[Sequence[int]], max_tokens: int, sampling: Sampling = GREEDY
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_tokens: int,
+        sampling: Sampling = GREEDY,
+        constraint: Constraint | None = None,
     ) -> abc.Generator[dict[int, int], None, None]:
         """For each step, the new token of every unfinished prompt, by its place. Stop tokens are included.
 
@@ -83,8 +94,11 @@ class Generator:
             decoding = self._decoding(max(map(len, prompts)) + max_tokens)
             for _ in range(max_tokens):
                 logits = decoding.start(prompts) if tokens is None else decoding.advance(tokens, unfinished)
+                logits = constraint.restrict(logits, unfinished) if constraint else logits
                 chosen = ranks.agreed(self._model, _choose(logits.float(), sampling, chance).tolist())
                 written = dict(zip(unfinished, chosen, strict=True))
+                if constraint:
+                    constraint.accept(written)
                 yield written
                 if not (unfinished := [place for place in unfinished if written[place] not in self.stop_ids]):
                     return

@@ -1,0 +1,135 @@
+"""Answers to each prompt: one, the best of several, or the best and the worst as a pair."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from ...data.audit.auditor import fingerprint
+from ...data.examples.mapper import Mapper
+from ...data.examples.mapping import Mapping
+from ...data.examples.messages import Message, as_context
+from ...data.json_schemas import JsonSchema
+from ...data.records import to_json
+from ...data.table import Skip, TableFolder
+from ...grading.catalog import check_rewards
+from ...grading.scorer import Scorer, weighted_sum
+from ...protocol.specs import GenerateSpec
+from ...tasks import REWARDED_TASK
+from ..generate.rollouts import Request, judge_answers
+from .interface import Drop, MadeRow, Topic, text_and_reasoning
+from .journal import JournalEntry
+
+OF_A_PASSAGE = ("source_file", "source_page", "source_heading", "source_passage")
+
+
+class AnswerMaker:
+    rows_each = 1
+
+    def __init__(self, spec: GenerateSpec, scorer: Scorer | None) -> None:
+        self._settings, self._scorer = spec.settings, scorer
+        self._mapper = Mapper(
+            TableFolder(spec.table), Mapping(task=REWARDED_TASK, prompt=spec.settings.prompt)
+        )
+        self.schema = schema = spec.settings.json_schema
+        self._checker = None if schema is None else JsonSchema(schema)
+        # A server that enforces the schema does not show it to the model.
+        self._shape = (
+            None if schema is None else f"Reply with JSON alone, which fits this schema: {to_json(schema)}"
+        )
+
+    def topics(self) -> Iterator[Topic | Drop]:
+        seen, has_answers = set(), False
+        for example in self._mapper:
+            if isinstance(example, Skip):
+                yield Drop(example.row, "unusable", example.reason)
+                continue
+            messages, tools = example.data["messages"], example.data.get("tools")
+            has_answers |= example.data["answer"] is not None
+            if (prompt := fingerprint(to_json([messages, tools]))) in seen:
+                yield Drop(example.row, "duplicate", messages[-1]["content"])
+                continue
+            seen.add(prompt)
+            sent = _instructed(messages, self._settings.system, self._shape)
+            yield Topic(example.row, sent, example.data, tools)
+        if seen and self._scorer:
+            check_rewards(self._settings.graders, has_answers)
+
+    def grade(self, answered: Sequence[tuple[Topic, list[JournalEntry]]]) -> None:
+        if self._scorer is None:
+            return
+        due = [
+            (Request(row=topic.row, **topic.source), answer["content"], entry)
+            for topic, entries in answered
+            for entry in entries
+            if entry.score is None and not isinstance(answer := self._answer(entry), Drop)
+        ]
+        if due:
+            requests, texts, entries = map(list, zip(*due, strict=True))
+            for entry, scores in zip(
+                entries, judge_answers(self._scorer, requests, texts, None, 0), strict=True
+            ):
+                values = {name: score.value for name, score in scores.items()}
+                entry.score = weighted_sum(self._settings.graders, values)
+
+    def rows(self, topic: Topic, entries: list[JournalEntry]) -> Iterator[MadeRow | Drop]:
+        scored = []
+        for entry in entries:
+            if isinstance(answer := self._answer(entry), Drop):
+                yield answer
+            else:
+                scored.append((entry.score or 0.0, answer))
+        if scored:
+            yield self._row(topic, scored)
+
+    def _row(self, topic: Topic, scored: list[tuple[float, Message]]) -> MadeRow | Drop:
+        settings = self._settings
+        (high, best), (low, worst) = (pick(scored, key=lambda one: one[0]) for pick in (max, min))
+        if settings.min_score is not None and high < settings.min_score:
+            return Drop(topic.row, "low", f"{high:g} for: {best['content']}")
+        prompt = _instructed(topic.source["messages"], settings.system if settings.keep_system else None)
+        cells: dict[str, Any]
+        if settings.keep == "best":
+            # Earlier answers in a conversation are not the teacher's.
+            cells = {"messages": [*as_context(prompt), best]}
+        elif high == low or best == worst:
+            return Drop(topic.row, "tie", f"{high:g} for: {best['content']}")
+        else:
+            cells = {"prompt": prompt, "chosen": [best], "rejected": [worst]}
+        cells |= {"tools": topic.tools} if topic.tools else {}
+        # Prompts that were made from a passage stay together in the split.
+        cells |= {name: value for name, value in topic.source["columns"].items() if name in OF_A_PASSAGE}
+        return MadeRow(cells | {"source_row": topic.row}, str(topic.row))
+
+    def _answer(self, entry: JournalEntry) -> Message | Drop:
+        if isinstance(read := text_and_reasoning(entry.row, entry.reply), Drop):
+            return read
+        text, reasoning = read
+        answer: Message = {"role": "assistant", "content": text}
+        try:
+            if calls := entry.reply.tool_calls:
+                functions = [call | {"arguments": _read_json(call["arguments"])} for call in calls]
+                answer["tool_calls"] = [{"type": "function", "function": one} for one in functions]
+            elif self._checker:
+                if problem := self._checker.problem_with(value := _read_json(text)):
+                    return Drop(entry.row, "malformed", problem)
+                # In one style, and without a fence.
+                answer["content"] = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        except ValueError:
+            return Drop(entry.row, "malformed", f"It is not JSON: {text or entry.reply.tool_calls}")
+        return answer | {"reasoning_content": reasoning} if reasoning else answer
+
+
+def _instructed(messages: list[Message], *instructions: str | None) -> list[Message]:
+    """With these before the row's own system prompt: many templates take only one."""
+    own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
+    text = "\n\n".join(filter(None, [*instructions, *own]))
+    return [{"role": "system", "content": text}, *messages[len(own) :]] if text else messages
+
+
+def _read_json(text: str) -> Any:
+    """Any value, since a schema may ask for a bare string or number."""
+    if text.startswith("```") and text.endswith("```"):
+        text = text[3:-3].removeprefix("json")
+    return from_json(text, allow_inf_nan=False)
