@@ -14,7 +14,17 @@ REPLIES_FILE = "replies.jsonl"
 REPORT_FILE = "report.json"
 
 Cause = Literal[
-    "unusable", "refused", "failed", "empty", "cut_off", "malformed", "duplicate", "dependent", "low", "tie"
+    "unusable",
+    "refused",
+    "failed",
+    "empty",
+    "cut_off",
+    "malformed",
+    "duplicate",
+    "dependent",
+    "ungraded",
+    "low",
+    "tie",
 ]
 # Each with what it is called, and what to do about it.
 CAUSES: dict[Cause, tuple[str, str]] = {
@@ -26,6 +36,7 @@ CAUSES: dict[Cause, tuple[str, str]] = {
     "malformed": ("malformed", "Make the prompt plainer, or choose a stronger teacher."),
     "duplicate": ("duplicate", ""),
     "dependent": ("not clear without the passage", ""),
+    "ungraded": ("without a score", "The graders had no opinion of these. The log may say why."),
     "low": ("below the lowest score", ""),
     "tie": ("without a better and a worse answer", "Take more samples, or graders that give part marks."),
 }

@@ -87,7 +87,7 @@ def _check(settings: GenerationSettings) -> None:
         JsonSchema(settings.json_schema)
     try:
         if settings.graders:
-            check_rewards(settings.graders, has_answers=True)
+            check_rewards(settings.graders, has_answers=True, noun="grader")
     except InputError as error:
         raise RecipeError({"graders": str(error)}) from None
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 from ...data.records import Records
+from ...grading.graders import Question, score_texts
 from ...grading.scorer import Scorer
 from ...protocol.rewards import SourcePrompt
 from ...recipe.reward import Score
@@ -28,11 +29,8 @@ def judge_answers(
     scorer: Scorer, requests: Sequence[Request], texts: list[str], ids: list[list[int]] | None, seed: int
 ) -> list[dict[str, Score]]:
     """For each answer, every reward's score by name."""
-    names = dict.fromkeys(name for request in requests for name in request.columns)
-    columns = {name: [request.columns.get(name) for request in requests] for name in names}
-    columns["answer"] = [request.answer for request in requests]
-    scores = scorer.judge([request.messages for request in requests], texts, ids, columns, seed)
-    return [dict(zip(scores, given, strict=True)) for given in zip(*scores.values(), strict=True)]
+    questions = [Question(one.row, one.messages, one.answer or "", columns=one.columns) for one in requests]
+    return score_texts(scorer, questions, texts, ids, seed)
 
 
 def score_answers(

@@ -41,7 +41,7 @@ REPORT_SECONDS = 1
 def run(spec: GenerateSpec, folder: JobFolder) -> GenerationReport:
     settings, progress = spec.settings, progress_reporter(folder)
     with ExitStack() as stack:
-        scorer = stack.enter_context(Scorer(settings.graders)) if settings.graders else None
+        scorer = stack.enter_context(Scorer(settings.graders, "grader")) if settings.graders else None
         maker: Maker = QuestionMaker(spec) if settings.make == "questions" else AnswerMaker(spec, scorer)
         lengths = _survey(spec, maker, progress)
         journal = stack.enter_context(closing(Journal(folder.path / REPLIES_FILE)))

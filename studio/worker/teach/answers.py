@@ -54,7 +54,7 @@ class AnswerMaker:
             sent = _instructed(messages, self._settings.system, self._shape)
             yield Topic(example.row, sent, example.data, tools)
         if seen and self._scorer:
-            check_rewards(self._settings.graders, has_answers)
+            check_rewards(self._settings.graders, has_answers, noun="grader")
 
     def grade(self, answered: Sequence[tuple[Topic, list[JournalEntry]]]) -> None:
         if self._scorer is None:
@@ -71,13 +71,18 @@ class AnswerMaker:
                 entries, judge_answers(self._scorer, requests, texts, None, 0), strict=True
             ):
                 values = {name: score.value for name, score in scores.items()}
-                entry.score = weighted_sum(self._settings.graders, values)
+                # Counted as 0, a judge's silence would make a good answer the rejected one.
+                silent = [one for one in self._settings.graders if values[one.name] is None]
+                if len(silent) < len(values) and not any(one.is_judge for one in silent):
+                    entry.score = weighted_sum(self._settings.graders, values)
 
     def rows(self, topic: Topic, entries: list[JournalEntry]) -> Iterator[MadeRow | Drop]:
         scored = []
         for entry in entries:
             if isinstance(answer := self._answer(entry), Drop):
                 yield answer
+            elif self._scorer and entry.score is None:
+                yield Drop(topic.row, "ungraded", answer["content"])
             else:
                 scored.append((entry.score or 0.0, answer))
         if scored:
