@@ -49,7 +49,7 @@ COMMANDS = {
     "salvage": ("machine:salvage", "Copy the adapters and runs out of a damaged database."),
     "doctor": ("machine:doctor", "Show the hardware and versions, and what to fix."),
     "token": ("program:token", "Print the access token."),
-    "data": ("examples:data", "Look at datasets."),
+    "data": ("examples:data", "Look at datasets, or have a teacher write one."),
     "rewards": ("grading:rewards", "Look at rewards for GRPO."),
 }
 

@@ -206,6 +206,7 @@ def _prepare(
     if recipe.train_on != "answers" and task.weighs_tokens:
         notes.append(f"{dataset.task.upper()} learns from answers alone, so `train_on` has no effect.")
     tokens, trained = int(train.lengths.sum()), int(train.trained.sum())
+    learnt_from = [mapper.table.table for source, mapper in mappers.items() if source != "evaluation"]
     return Audit(
         task=dataset.task,
         layout=dataset.describe(),
@@ -231,6 +232,7 @@ def _prepare(
         thinking=setup.thinking,
         notes=notes,
         rows_without_answers=auditor.rows_without_answers,
+        teachers=sorted({name for table in learnt_from for name in table.teachers}),
     )
 
 

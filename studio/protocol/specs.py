@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from ..recipe import Recipe
+from ..recipe.generation import GenerationSettings
 from .outside import OutsideModel
 
 # Called with what is happening, how much is done, and how much there is (0 when unknown).
@@ -16,6 +17,7 @@ ExportFormat = Literal["adapter", "merged", "gguf"]
 Quantisation = Literal["f16", "Q8_0", "Q4_K_M"]
 DEFAULT_QUANTISATION: Quantisation = "Q8_0"
 TrialStage = Literal["try", "sample"]
+GenerateStage = Literal["generate", "generate_here"]
 ExportStage = Literal["export", "export_now"]
 
 
@@ -133,6 +135,24 @@ class TrialSpec(BaseModel):
     texts: list[str] = []
 
 
+class GenerateSpec(BaseModel):
+    """Have a teacher write rows from a table. The result is a `generation.GenerationReport`.
+
+    `generate` asks an address, and loads no torch. `generate_here` loads the teacher.
+    """
+
+    kind: GenerateStage
+    settings: GenerationSettings
+    table: Path
+    source_name: str
+    # As the rows name it.
+    teacher: str
+    # The result of a run that is the teacher.
+    weights: Path | None = None
+    # Ask about a few prompts or passages, and estimate the whole.
+    trial: bool = False
+
+
 class FetchSpec(BaseModel):
     """Download the pinned llama.cpp into the home folder. The result is a `models.llama_cpp.LlamaCpp`."""
 
@@ -155,6 +175,7 @@ Spec = Annotated[
     | ExportSpec
     | PushSpec
     | TrialSpec
+    | GenerateSpec
     | FetchSpec
     | ChatSpec,
     Field(discriminator="kind"),
@@ -183,6 +204,8 @@ STAGES = {
     "push": Stage("push", "Pushing"),
     "try": Stage("trial", "Scoring"),
     "sample": Stage("trial", "Starting", needs_torch=True, needs_device=True),
+    "generate": Stage("generate", "Starting"),
+    "generate_here": Stage("generate", "Starting", needs_torch=True, needs_device=True),
     "fetch": Stage("fetch", "Fetching llama.cpp"),
     "chat": Stage("chat", "Starting", needs_torch=True, needs_device=True),
 }

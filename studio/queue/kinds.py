@@ -12,6 +12,7 @@ from ..errors import NotFoundError
 from ..files import as_text
 from ..hardware import detect
 from ..protocol import specs
+from ..protocol.generation import GenerationReport
 from ..protocol.results import ExportReport, Prepared, PushReport
 from ..protocol.rewards import TrialReport
 from ..protocol.verdict import Verdict
@@ -25,6 +26,7 @@ from ..store.tables import (
     Evaluation,
     Export,
     Fetch,
+    Generation,
     Job,
     PlanJob,
     Preparation,
@@ -33,7 +35,7 @@ from ..store.tables import (
     Status,
     Trial,
 )
-from . import states
+from . import generated, states
 
 RUNS_THAT_CORRECT_ESTIMATES = 5
 # Of plans and of trials.
@@ -186,6 +188,34 @@ class TrialKind(JobKind[Trial]):
         job.report = TrialReport.model_validate(result)
 
 
+class GenerationKind(JobKind[Generation]):
+    noun = "generation"
+    not_found = "There is no generation {}. It may have been deleted."
+    done_to_run = "used as a teacher"
+    title = "a teacher"
+
+    def run_id(self, job: Generation) -> str | None:
+        return job.teacher_run_id
+
+    def stage_after_import(self, job: Generation) -> str:
+        return generated.stage_of(job)
+
+    def spec(self, store: Store, job: Generation) -> specs.Spec:
+        return generated.spec_of(store, job)
+
+    def accept(self, store: Store, job: Generation, result: dict[str, Any]) -> None:
+        with store.write() as session:
+            job = session.get_one(Generation, job.id)
+            job.report = report = GenerationReport.model_validate(result)
+            if report.file_id:
+                generated.add_rows(store, session, job, report.file_id)
+            job.result_id = report.file_id
+            states.end(session, job, Status.finished)
+
+    def tidy(self, store: Store, session: Session, job: Generation) -> None:
+        generated.tidy(store, job)
+
+
 class ExportKind(JobKind[Export]):
     noun = "export"
     not_found = "There is no export {}. Export the run again."
@@ -253,6 +283,7 @@ KINDS: dict[type[Job], JobKind[Any]] = {
     Export: ExportKind(),
     Evaluation: EvaluationKind(),
     Trial: TrialKind(),
+    Generation: GenerationKind(),
     Push: PushKind(),
     Fetch: FetchKind(),
     Chat: ChatKind(),

@@ -16,12 +16,14 @@ from sqlmodel import Field, SQLModel
 
 from ..data.table import Edit, Table
 from ..protocol.events import StepMetrics
+from ..protocol.generation import GenerationReport
 from ..protocol.outside import OutsideModel
 from ..protocol.results import ExportReport, Prepared
 from ..protocol.rewards import TrialReport
 from ..protocol.verdict import Verdict
 from ..recipe import Recipe
 from ..recipe.cluster import ClusterJob
+from ..recipe.generation import GenerationSettings
 from .json_columns import ModelJson, ReportJson
 
 
@@ -256,6 +258,21 @@ class Trial(DataUser, table=True):
     report: TrialReport | None = Field(default=None, sa_type=_holding(TrialReport))
 
 
+class Generation(DataUser, table=True):
+    """A teacher writes rows from a dataset of prompts or passages. A `trial` writes only a few."""
+
+    settings: GenerationSettings = Field(sa_type=_holding(GenerationSettings))
+    dataset_name: str
+    # As the rows name it.
+    teacher: str
+    # No foreign key: the rows outlive their teacher.
+    teacher_run_id: str | None = None
+    trial: bool = False
+    report: GenerationReport | None = Field(default=None, sa_type=_holding(GenerationReport))
+    # The dataset that it made.
+    result_id: str | None = None
+
+
 class Export(Job, table=True):
     stage: str = "export"
     run_id: str = Field(foreign_key="run.id", ondelete="CASCADE", index=True)
@@ -300,7 +317,18 @@ class Chat(Job, table=True):
     socket: str | None = None
 
 
-JOB_TABLES: tuple[type[Job], ...] = (Dataset, PlanJob, Run, Evaluation, Trial, Export, Push, Fetch, Chat)
+JOB_TABLES: tuple[type[Job], ...] = (
+    Dataset,
+    PlanJob,
+    Run,
+    Evaluation,
+    Trial,
+    Generation,
+    Export,
+    Push,
+    Fetch,
+    Chat,
+)
 
 
 class StoredMetric(SQLModel, StepMetrics, table=True):

@@ -111,6 +111,8 @@ class Audit(BaseModel):
     notes: list[str]
     # GRPO: rows, of either file, that have no answer for a reward to read.
     rows_without_answers: int = 0
+    # The models that wrote rows of the dataset, or of those mixed in.
+    teachers: list[str] = []
 
     @property
     def other_notes(self) -> list[str]:
