@@ -6,8 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..errors import InputError
-from ..files import remove
+from ..destinations import check_destination, filling
 from ..models.llama_cpp import require_llama_cpp
 from ..protocol.specs import ExportFormat, Quantisation
 from ..queue import states
@@ -34,11 +33,11 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     out = out.expanduser().resolve()
-    _check_destination(out)
+    check_destination(out, "--out")
     store = caught_up_store()
     ended = _make(store, run, format, quantisation, step)
     if ended.downloadable:
-        _copy(exports.verified_folder(store, ended), out)
+        _copy(exports.export_files(store, ended), out)
     if as_json and not ended.bad_input:
         print_json(
             {**ExportView.of(ended).model_dump(mode="json"), "out": str(out) if ended.downloadable else None}
@@ -110,24 +109,7 @@ def fetch_llama_cpp(as_json: AsJson = False) -> None:
         say(f"GGUF exports use the llama.cpp {found.origin}.")
 
 
-def _check_destination(out: Path) -> None:
-    # Beside an older export's files, a loader may pick the wrong weights.
-    if out.is_dir() and any(out.iterdir()):
-        raise InputError(f"{out} already holds files. Give --out a new or empty folder.")
-    nearest = next(path for path in (out, *out.parents) if path.exists())
-    if not nearest.is_dir():
-        raise InputError(f"{nearest} is a file. Give --out a new or empty folder.")
-
-
-def _copy(source: Path, out: Path) -> None:
-    _check_destination(out)
-    written = [out / path.name for path in source.iterdir()]
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        for path in written:
-            (shutil.copytree if (source / path.name).is_dir() else shutil.copyfile)(source / path.name, path)
-    except BaseException:
-        # Half a model is worse than none.
-        for path in written:
-            remove(path)
-        raise
+def _copy(files: dict[str, Path], out: Path) -> None:
+    with filling(out, "--out", list(files)):
+        for name, file in files.items():
+            shutil.copyfile(file, out / name)
