@@ -23,7 +23,7 @@ from pydantic import BaseModel
 
 from ..errors import InputError, NotFoundError
 from ..files import bytes_in
-from . import limits
+from . import limits, provenance
 from .records import ChangedRecords, Records, RecordWriter, to_json
 
 Cells = dict[str, Any]
@@ -57,6 +57,8 @@ class Table(BaseModel):
     format: str
     # What the reader decided on the user's behalf, such as which sheet to read.
     notes: list[str] = []
+    # The models that its rows say they were written by.
+    teachers: list[str] = []
 
 
 class Edit(BaseModel):
@@ -168,7 +170,7 @@ def is_too_deep(value: Any) -> bool:
 def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: list[str]) -> Table:
     """Fill a table folder. `notes` is read once the rows are, so a reader may add to it as it goes."""
     columns: dict[str, Any] = {}
-    checksum = hashlib.sha256()
+    checksum, teachers = hashlib.sha256(), list[str]()
     with RecordWriter(folder / "rows") as rows, RecordWriter(folder / "unreadable") as unreadable:
         for item in source:
             line = encode_row(item) if isinstance(item, Row) else item
@@ -178,6 +180,7 @@ def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: 
             elif isinstance(item, Row):
                 rows.add_encoded(item.number, line)
                 columns.update(item.cells)
+                provenance.note_teacher(teachers, item.cells)
             checksum.update(b"%d %b\n" % (row_number(item), line))
             limits.check_file_size(rows.size)
             limits.check_columns(len(columns))
@@ -190,7 +193,8 @@ def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: 
         checksum=checksum.hexdigest(),
         size_bytes=bytes_in(folder),
         format=format,
-        notes=list(dict.fromkeys(notes)),
+        notes=list(dict.fromkeys(notes + provenance.model_written(teachers))),
+        teachers=teachers,
     )
     (folder / "table.json").write_text(table.model_dump_json(indent=2), encoding="utf-8")
     return table

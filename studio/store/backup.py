@@ -219,7 +219,10 @@ def restore_backup(store: Store, file: Path) -> Contents:
     notes = renumbered + [NOTES[outcome].format(run.name) for run, outcome in outcomes if outcome in NOTES]
     if here := sum(outcome == "unchanged" for _, outcome in outcomes):
         notes.append(f"{here} of the backup's {len(runs)} runs were here already, and stay as they are.")
-    if any(run.recipe.trust_remote_code or any(one.code for one in run.recipe.rewards) for run in new_runs):
+    scoring = [one for run in new_runs for one in (*run.recipe.rewards, *run.recipe.graders)]
+    if any(one.is_judge for one in scoring):
+        notes.append("Some runs name a judge, which gets the text when they are scored. Check its address.")
+    if any(run.recipe.trust_remote_code for run in new_runs) or any(one.code for one in scoring):
         notes.append("Some runs carry or allow Python code. Use them only if you trust whoever made them.")
     return Contents(runs=len(new_runs), datasets=len(new_datasets), notes=notes)
 
