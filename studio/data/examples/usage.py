@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...tasks.kto import describe_balance
+from ..provenance import PROVENANCE, TEACHER_COLUMN
 from ..table import Cells, fold
 from .mapping import list_columns
 from .marks import is_thumb_name
@@ -57,6 +58,8 @@ class ColumnUsage:
     def add(self, row: int, cells: Cells, used: Iterable[str], remarks: Iterable[str]) -> tuple[str, ...]:
         """For a row that became an example. Gives its columns that hold something and are not used."""
         names = set(map(fold, used))
+        if TEACHER_COLUMN in cells:
+            cells = {name: value for name, value in cells.items() if name not in PROVENANCE}
         self._used |= names
         unused = tuple(
             name for name, value in cells.items() if fold(name) not in names and not is_blank(value)
@@ -89,9 +92,8 @@ class ColumnUsage:
 
     def column_notes(self, columns: Sequence[str], fate: str) -> list[str]:
         notes = []
-        unused = [
-            name for name in columns if fold(name) not in self._used and name not in self.marked_bad.counts
-        ]
+        accounted_for = {*self.marked_bad.counts, *(PROVENANCE if TEACHER_COLUMN in columns else ())}
+        unused = [name for name in columns if fold(name) not in self._used and name not in accounted_for]
         if unused and self._used:
             subject = "The column {} is" if len(unused) == 1 else "The columns {} are"
             notes.append(f"{subject.format(list_columns(unused, most=100))} {fate}.")

@@ -150,8 +150,8 @@ class Training:
                 Manifest.load(self.folder.result).model_copy(update={"verdict": verdict}).save(
                     self.folder.result
                 )
-                tracking.log(step, "base", verdict.base.model_dump())
-                tracking.log(step, "tuned", verdict.tuned.model_dump())
+                tracking.log(step, "base", verdict.base.figures())
+                tracking.log(step, "tuned", verdict.tuned.figures())
         inputs = self.trainer.inputs
         SuspectSearch(inputs, self.model, self.tokenizer, self.dtype, self._stop_requested).run(seconds)
         # torchrun gives the others only minutes once a node has left.

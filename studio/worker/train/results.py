@@ -45,6 +45,7 @@ def first_manifest(
         chat_template=tokenizer.chat_template,
         thinking=audit.thinking,
         data_checksum=audit.checksum,
+        teachers=audit.teachers,
         quantised=quantised_modules(model),
         base_stored_as=stored_as(prepared.model.path),
         probes=probes.make_probes(model, DTYPES[execution.precision], rows),
