@@ -26,7 +26,7 @@ AnyState = TypeVar("AnyState", bound=JobState)
 
 
 class ProgressBar:
-    def __init__(self, bar: "tqdm[object]") -> None:
+    def __init__(self, bar: tqdm) -> None:
         self._bar = bar
 
     def show(self, text: str, done: int, total: int) -> None:
