@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from ..data.audit.report import Audit
-from ..data.table import Table
+from ..data.table import Edit, Table
 from ..planning.plan import Note, Plan
 from ..protocol.events import StepMetrics
 from ..protocol.outside import OutsideModel
@@ -37,6 +37,13 @@ class DatasetView(JobView):
     hub_split: str | None = None
     hub_revision: str | None = None
     caveat: str | None = None
+    # It failed because of the data, and not of the machine.
+    bad_input: bool = False
+    # The same in all the versions of a dataset.
+    family: str | None = None
+    version: int = 1
+    parent_id: str | None = None
+    edit: Edit | None = None
 
 
 class PreparedView(BaseModel):
@@ -80,6 +87,8 @@ class RunView(RunSummary, PreparedView):
     recipe: Recipe
     dataset_id: str
     dataset_version: int = 1
+    # It failed because of its recipe or data.
+    bad_input: bool = False
     user_notes: str | None = None
     engine: dict[str, Any] | None
     result: dict[str, Any] | None

@@ -10,7 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...data.limits import MAX_UPLOAD_BYTES
 from ...protocol.verdict import HEADLINES
-from ...service import comparing, lineage, storage
+from ...service import comparing, editing, lineage, storage
 from ...tasks import task_named
 from .recipe_form import form_fields
 from .wording import FILTERS
@@ -39,6 +39,7 @@ def render(request: Request, template: str, status: int = 200, **context: Any) -
     """Templates start each address with `root`, the prefix that a proxy serves the studio under."""
     context["removal_of"] = partial(storage.removal_of, request.app.state.store)
     context["missing_runs"] = partial(comparing.missing_runs, request.app.state.store)
+    context["unsaved_of"] = partial(editing.unsaved_of, request.app.state.store)
     context["newer_data"] = partial(lineage.newer_data, request.app.state.store)
     page = _templates.get_template(template).render(root=_root(request), **context)
     return HTMLResponse(page, status, NOT_STORED)
