@@ -61,6 +61,21 @@ def show_data(
         _show_examples(read_file(file, Mapping.model_validate(reading), remark))
 
 
+@data.command("generate")
+def generate_data(
+    spec: Annotated[Path, Argument(metavar="SPEC.yaml")],
+    out: Annotated[Path | None, Option(help="The JSONL file to write.")] = None,
+    trial: Annotated[bool, Option("--try", help="Try five, and estimate the whole.")] = False,
+    fresh: Annotated[bool, Option("--fresh", help="Ask again for the replies that are kept.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the job and its report as JSON.")] = False,
+) -> None:
+    """Have a teacher answer prompts, or write questions about documents. Run it again to go on."""
+    # Imported late: only this needs the queue.
+    from .generating import generate
+
+    generate(spec, out, trial, fresh, as_json)
+
+
 def _show_with_model(file: Path, recipe: Recipe, as_json: bool) -> None:
     # Imported late: only this needs the Hub's client.
     from ..data.audit.shown import audit_file
