@@ -88,7 +88,8 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
     slowdowns = () if recipe.cluster else spec.past_slowdowns
     plan = make_plan(work, hypothetical=spec.card is not None, past_slowdowns=slowdowns)
     plan.notes += doubts + unlike_parent
-    plan.notes += [Note(text=text) for text in what_is_sent([*recipe.rewards, *recipe.graders])]
+    sent = [Note(text=text) for text in what_is_sent([*recipe.rewards, *recipe.graders])]
+    plan.notes += sent
     if known and (doubt := doubt_about(known)):
         plan.notes.append(Note(text=doubt, level="warning"))
     _check_disk(plan, found, folder)
@@ -103,7 +104,10 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
         if plan.refusal:
             tell(folder, plan.refusal)
             raise InputError(plan.refusal.text)
-        plan.notes += prepare_graders(recipe, folder.data, spec.eval_table or spec.table)
+        for note in sent + unlike_parent:
+            tell(folder, note)
+        for note in prepare_graders(recipe, folder.data, spec.eval_table or spec.table):
+            tell(folder, note)
         download_weights(found, progress)
         if known:
             confirmed(known.model_copy(update={"path": found.snapshot.path}), progress)
