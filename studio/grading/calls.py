@@ -41,6 +41,8 @@ def read_calls(text: str) -> list[Call] | None:
     for reader in (_named_json, _tagged, _gemma, _python, _objects):
         try:
             calls = [Call(name=name, arguments=arguments) for name, arguments in reader(text)]
+            # Fails for half of a surrogate pair, which could not be stored.
+            calls_as_text(calls).encode()
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return None
         if calls:

@@ -22,9 +22,11 @@ def summarise(base: Marking, tuned: Marking, is_rival: bool = False) -> str:
     before, after = (_share_right(marking) for marking in (base, tuned))
     if before is None or after is None:
         return ""
+    # Calls may be few, however many turns were answered.
+    calls = sum(answer.right is not None for answer in tuned.answers)
     what = {
         "json_match": "answers are wholly right",
-        "call_match": "tool calls are wholly right",
+        "call_match": f"{calls:,} tool call{'s are' if calls > 1 else ' is'} wholly right",
         "grade": "answers pass the graders",
     }.get(tuned.measure, "answers are right")
     old, new = _percent(before), _percent(after)

@@ -169,6 +169,6 @@ def add_grades(marking: Marking, graders: Sequence[Reward]) -> None:
         if has_opinion:
             answer.right, answer.problem = not failed, f"It fails {named(failed)}." if failed else ""
             mistakes[:] = [("grader", name) for name in failed if len(deciding) > 1]
-    marking.measure, marking.points = "grade", {"grade": totals} | marking.points
+    marking.measure, marking.points = "grade", {"grade": totals, **marking.points}
     if models := [marking.judges[grader.name] for grader in deciding if grader.is_judge]:
         marking.decided_by = ", ".join(dict.fromkeys(models))

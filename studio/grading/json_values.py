@@ -5,6 +5,7 @@ import re
 from decimal import Decimal
 from typing import Any, NoReturn
 
+from ..files import as_text
 from .answers import final_answer, without_reasoning
 
 # Deeper than any answer, and shallow enough to compare and to store.
@@ -63,7 +64,8 @@ def wrong_keys(given: Any, expected: Any) -> list[str]:
         return []
     given = given if isinstance(given, dict) else {}
     wrong = [key for key in expected if key not in given or not same_value(given[key], expected[key])]
-    return wrong + [key for key in given if key not in expected]
+    # An escape such as \ud800 is valid JSON, and is no text that can be stored.
+    return list(map(as_text, wrong + [key for key in given if key not in expected]))
 
 
 def json_match(answer: str, reference: str) -> float | None:

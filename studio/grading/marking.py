@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from ..files import as_text
 from ..protocol.verdict import Answer, Call, Comparison, MeasureName, Scores
 from .answers import without_reasoning
 from .calls import read_calls, same_calls, same_names, tries_to_call, wrong_arguments
@@ -219,7 +220,8 @@ def _mark_json(answer: Answer, reference: str) -> Points:
 def _field_shares(answers: Sequence[Answer], references: Sequence[str]) -> dict[str, float]:
     """Of the rows that expect a key, or were given it unasked."""
     keys = [
-        list(value) if isinstance(value := read_json(text, fenced=True), dict) else [] for text in references
+        list(map(as_text, value)) if isinstance(value := read_json(text, fenced=True), dict) else []
+        for text in references
     ]
     common = dict(Counter(key for own in keys for key in own).most_common(MOST_FIELDS))
     rows = Counter(key for own, one in zip(keys, answers, strict=False) for key in {*own, *one.wrong_fields})

@@ -86,7 +86,7 @@ def pair_answers(
         add_grades(marking, graders)
         marking.points["stops"] = [float(answer.stopped) for answer in answers]
         if measure == "reward":
-            marking.points = {"reward": [answer.score for answer in answers]} | marking.points
+            marking.points = {"reward": [answer.score for answer in answers], **marking.points}
             for marked, answer in zip(marking.answers, answers, strict=True):
                 marked.score = answer.score
     main: MeasureName = "reward" if measure == "reward" else after.measure

@@ -146,6 +146,14 @@ def test_the_headline_for_labels(references, base, tuned, summary):
     assert paired(references, base, tuned).summary.startswith(summary)
 
 
+def test_a_key_that_is_half_a_character_does_not_lose_the_answers(tmp_path):
+    pairing = paired(['{"\\udc00": 1}'], ["{}"], ['{"\\ud800x": 1}'])
+    write_rows(tmp_path, pairing.rows)
+
+    assert len(answered_rows(tmp_path)[0].tuned.wrong_fields) == 2
+    assert Verdict.model_validate_json(pairing.verdict("").model_dump_json()).wrong == 1
+
+
 def test_a_key_cannot_break_out_of_the_headline():
     reference = json.dumps({"a`\n# [b](c)" + "d" * 500: 1})
 

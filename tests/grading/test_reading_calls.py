@@ -55,6 +55,7 @@ def test_the_forms_of_other_families(text):
         ('<tool_call>{"name": "add", "arguments": {}}', None),
         ('<tool_call>{"arguments": {}}</tool_call>', None),
         ("<|tool_call_start|>[add(a=__import__('os').getcwd())]<|tool_call_end|>", None),
+        ('<tool_call>{"name": "add", "arguments": {"a": "\\ud800"}}</tool_call>', None),
         ("<tool_call>" + "[" * 100_000, None),
         ("<function=" * 20_000, None),
     ],

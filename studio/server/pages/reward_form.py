@@ -66,7 +66,7 @@ def by_key(entries: list[Entry]) -> dict[str, Entry]:
 
 
 def starter(entries: list[Entry], kind: Kind = "rewards", judge: bool = False) -> Entry:
-    taken, stem = {entry["name"] for entry in entries}, "judge" if judge else f"my_{NOUNS[kind]}"
+    taken, stem = {entry["name"] for entry in entries}, "quality" if judge else f"my_{NOUNS[kind]}"
     names = (f"{stem}_{number}" if number > 1 else stem for number in count(1))
     name = next(name for name in names if name not in taken)
     if judge:
