@@ -10,7 +10,8 @@ ONLY_PROMPTS = (
 _QUESTION_MARKS = ("?", "？", "؟")
 _REQUEST = re.compile(
     r"(please )?(write|explain|describe|summari[sz]e|list|give|tell|translate|generate|create|compose|suggest"
-    r"|rewrite|classify|compare|calculate|solve|name|define|draft|provide|identify|convert|show me|help me)\s",
+    r"|rewrite|classify|compare|calculate|solve|name|define|draft|provide|identify|convert"
+    r"|show me|help me)\s",
     re.IGNORECASE,
 )
 _FEWEST, _SHARE, _LONGEST = 2, 0.7, 2000

@@ -3,13 +3,16 @@
 from fastapi import APIRouter, Request, UploadFile
 from fastapi.responses import Response
 
+from ...data.examples.layouts import holds_only_prompts
+from ...data.examples.mapper import SAMPLE_ROWS
 from ...data.samples import SAMPLES, find_sample
 from ...errors import InputError
 from ...models.hub_address import hub_address
 from ...recipe.presets import PRESETS
-from ...service import datasets, uploads
+from ...service import datasets, generating, uploads
 from ...store.database import Store
 from ...store.tables import Dataset
+from ...tasks import REWARDED_TASK
 from ..dependencies import TheStore
 from . import proposals
 from .datasets import open_table
@@ -34,18 +37,19 @@ def source_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
         samples=SAMPLES,
         presets=PRESETS.values(),
         datasets=datasets.list_datasets(store),
+        generations=generating.list_generations(store),
     )
 
 
 @router.post("/{draft_id}/upload")
 def upload(request: Request, store: TheStore, draft: TheDraft, file: list[UploadFile]) -> Response:
-    return _use(request, store, draft, uploads.upload_files(store, file))
+    return use_dataset(request, store, draft, uploads.upload_files(store, file))
 
 
 @router.post("/{draft_id}/source")
 def choose_known(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
     source = posted.get("source", "")
-    return _use(request, store, draft, datasets.add_dataset(store, source), source)
+    return use_dataset(request, store, draft, datasets.add_dataset(store, source), source)
 
 
 @router.post("/{draft_id}/preset")
@@ -57,7 +61,7 @@ def choose_preset(request: Request, store: TheStore, posted: Posted) -> Response
     dataset = datasets.add_dataset(store, recipe.dataset, recipe.dataset_config, recipe.dataset_split)
     with editing(store, create_draft(store, to_form(recipe.model_dump() | {"dataset": dataset.id}))) as draft:
         proposals.adopt_example(draft)
-    return _use(request, store, draft, dataset)
+    return use_dataset(request, store, draft, dataset)
 
 
 @router.post("/{draft_id}/hub")
@@ -76,10 +80,10 @@ def choose_from_hub(request: Request, store: TheStore, draft: TheDraft, posted: 
     except InputError as error:
         refuse(store, draft, {"source": str(error)})
         return redirect(request, draft.address("source"))
-    return _use(request, store, draft, dataset, source)
+    return use_dataset(request, store, draft, dataset, source)
 
 
-def _use(request: Request, store: Store, draft: Draft, dataset: Dataset, source: str = "") -> Response:
+def use_dataset(request: Request, store: Store, draft: Draft, dataset: Dataset, source: str = "") -> Response:
     sample = find_sample(source)
     with editing(store, draft) as draft:
         draft.enter({"dataset": dataset.id, "dataset_config": "", "dataset_split": ""})
@@ -112,6 +116,7 @@ def data_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
         draft=draft,
         dataset=dataset,
         rows=table.page(0, ROWS_SHOWN),
+        only_prompts=holds_only_prompts(table.page(0, SAMPLE_ROWS)),
         unreadable=table.unreadable(0, ROWS_SHOWN),
         preview=preview_of(table, draft.values, EXAMPLES_SHOWN),
     )
@@ -141,6 +146,15 @@ def use_the_guess(request: Request, store: TheStore, draft: TheDraft) -> Respons
         with editing(store, draft) as draft:
             draft.enter(guess)
             draft.proposed |= guess
+    return redirect(request, draft.address("data"))
+
+
+@router.post("/{draft_id}/data/rewarded")
+def learn_from_rewards(request: Request, store: TheStore, draft: TheDraft) -> Response:
+    """As a proposal, so that other data does not inherit it."""
+    with editing(store, fitted(store, draft)) as draft:
+        draft.enter({"task": REWARDED_TASK})
+        draft.proposed["task"] = REWARDED_TASK
     return redirect(request, draft.address("data"))
 
 

@@ -55,6 +55,12 @@ class Draft(BaseModel):
     trial: str | None = None
     # The rewards and the prompts as they were for that trial.
     tried_on: str | None = None
+    # The form for making a dataset, as typed, and the dataset that it was typed for.
+    making: dict[str, str] = {}
+    making_from: str | None = None
+    # The id of its latest Try five, and the form as it was then.
+    making_trial: str | None = None
+    making_tried: dict[str, str] = {}
 
     @property
     def steps(self) -> list[str]:
