@@ -1,9 +1,9 @@
-"""Runs side by side: the settings that differ, and their metrics for a spreadsheet."""
+"""Runs side by side: the settings that differ, their scores, and their metrics for a spreadsheet."""
 
 import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import InputError, NotFoundError
@@ -11,20 +11,27 @@ from ..store import history
 from ..store.database import Store
 from ..store.tables import Run
 from ..tasks import TASKS
+from .answers import FORMULA_STARTS as FORMULA_STARTS
+from .answers import as_cell
 from .runs import find_run, run_history
+from .scores import ScoreGroup, score_table, versioned
+from .versions import surviving_family
 
 MAX_COMPARED = 64
 # With these, the held-out loss is of other rows, other tokens or another part of each row.
 CHANGE_THE_MEASURE = (
     *("model", "dataset", "dataset_config", "dataset_split", "eval_dataset", "holdout", "seed"),
-    *("eval_dataset_config", "eval_dataset_split", "chat_template"),
+    *("eval_dataset_config", "eval_dataset_split", "chat_template", "max_rows"),
     *("system", "prompt", "answer", "task", "train_on", "thinking", "special_tokens", "max_length"),
 )
+OF_VERSIONS = (
+    "These runs have different versions of one dataset. Each one's own loss and scores go by its own "
+    "version's expected answers. Two runs on the same rows are both marked against the later version."
+)
+_BESIDES_THE_DATA = set(CHANGE_THE_MEASURE) - {"dataset"}
 OF_TASKS = dict.fromkeys(metric.key for task in TASKS.values() for metric in task.metrics)
 CSV_COLUMNS = ["run_id", "run_name", *history.COMMON, *OF_TASKS, "held_out_loss"]
 OF_EACH_RANK = ("tokens", "seconds", "memory_bytes")
-# A spreadsheet runs a cell that starts with one of these as a formula.
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True)
@@ -33,12 +40,28 @@ class RunComparison:
     # For each setting that is not the same in all, its value in each run.
     differences: dict[str, list[Any]]
     caveat: str | None
+    scores: list[ScoreGroup] = field(default_factory=list)
 
 
 def compare(store: Store, ids_or_names: Sequence[str]) -> RunComparison:
     runs = find_runs(store, ids_or_names)
     differences = differences_between(runs)
-    return RunComparison(runs, differences, caveat_for(differences))
+    caveat = caveat_for(differences)
+    if _are_clones(runs) and "dataset" in differences and differences.keys().isdisjoint(_BESIDES_THE_DATA):
+        caveat = OF_VERSIONS if _one_family(store, runs) else caveat
+    return RunComparison(runs, differences, caveat, score_table(store, runs))
+
+
+def _are_clones(runs: Sequence[Run]) -> bool:
+    """Of one another, so that they hold out the same prompts."""
+    ids = {run.id for run in runs}
+    return sum(run.recipe.cloned_from not in ids for run in runs) == 1
+
+
+def _one_family(store: Store, runs: Sequence[Run]) -> bool:
+    with store.read() as session:
+        family = {dataset.id for dataset in surviving_family(session, runs[0].dataset_id)}
+    return all(run.dataset_id in family for run in runs)
 
 
 def find_runs(store: Store, ids_or_names: Sequence[str]) -> list[Run]:
@@ -65,7 +88,7 @@ def differences_between(runs: Sequence[Run]) -> dict[str, list[Any]]:
     columns = {name: [one[name] for one in settings] for name in (settings[0] if runs else ())}
     differing = {name: values for name, values in columns.items() if any(v != values[0] for v in values)}
     if "dataset" in differing:
-        names = [run.dataset_name for run in runs]
+        names = [versioned(run.dataset_name, run.dataset_version) for run in runs]
         if len(set(names)) == len(set(differing["dataset"])):
             differing["dataset"] = names
     return differing
@@ -73,7 +96,7 @@ def differences_between(runs: Sequence[Run]) -> dict[str, list[Any]]:
 
 def _settings(run: Run) -> dict[str, Any]:
     """The recipe with what the studio chose for it, and with rows known by content, not by path."""
-    settings = run.recipe.model_dump(exclude={"name"})
+    settings = run.recipe.model_dump(exclude={"name", "cloned_from"})
     settings |= {"dataset": run.dataset_id, "eval_dataset": run.eval_dataset_id}
     if run.prepared:
         learning = run.prepared.plan.learning
@@ -106,7 +129,7 @@ def metrics_csv(store: Store, runs: Sequence[Run]) -> Iterator[str]:
     yield "\ufeff" + _csv_lines(columns, [dict(zip(columns, columns, strict=True))])
     for run in runs:
         # An id such as 12e4567890 would be read as a number.
-        labels = {"run_id": f"run-{run.id}", "run_name": _as_text(run.name)}
+        labels = {"run_id": f"run-{run.id}", "run_name": as_cell(run.name)}
         yield _csv_lines(columns, ({**labels, **_flat(row)} for row in run_history(store, run.id).metrics))
 
 
@@ -120,7 +143,3 @@ def _csv_lines(columns: list[str], rows: Iterable[dict[str, Any]]) -> str:
     text = io.StringIO()
     csv.DictWriter(text, columns, extrasaction="ignore").writerows(rows)
     return text.getvalue()
-
-
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell

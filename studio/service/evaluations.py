@@ -4,24 +4,23 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic import BaseModel
-
-from ..errors import InputError, NotFoundError
+from ..errors import ConflictError, InputError, NotFoundError
 from ..files import as_text
 from ..grading.catalog import check_recipe
 from ..protocol.rewards import StepCompletions, read_completions
-from ..protocol.verdict import AnsweredRow, answered_rows
 from ..queue import kinds
 from ..recipe import Recipe
 from ..store import history
 from ..store.adapters import check_has_weights
 from ..store.database import Store
-from ..store.tables import Evaluation, Trial
+from ..store.tables import Evaluation, Run, Status, Trial
 from ..tasks import REWARDED_TASK, task_named
 from . import records
+from .answers import EVERY_ANSWER, AnswerFilter, AnswerPage, job_named, open_answers
 from .datasets import add_dataset
 from .removals import Removals
 from .runs import enqueue_with_datasets, fill_folder, find_run, get_run, resolve
+from .scores import scorings_of
 
 MAX_TEXTS = 64
 
@@ -33,20 +32,17 @@ def samples_of(store: Store, run_id_or_name: str) -> list[dict[str, Any]]:
     return [{"step": event["step"], **sample} for event in events for sample in event["samples"]]
 
 
-class AnswerPage(BaseModel):
-    total: int
-    answers: list[AnsweredRow]
-
-
-def answers_of(store: Store, run_or_scoring_id: str, offset: int = 0, limit: int = 50) -> AnswerPage:
-    """Base and tuned on each row, regressions first."""
-    with store.read() as session:
-        job = session.get(Evaluation, run_or_scoring_id) or find_run(session, run_or_scoring_id)
-    total = job.verdict.answered if job.verdict else 0
-    rows = answered_rows(store.folder(job).path, offset, limit) if offset < total else []
-    if limit and offset < total and not rows:
-        raise NotFoundError("The answers are gone from the job's folder. Score the run again.")
-    return AnswerPage(total=total, answers=rows)
+def answers_of(
+    store: Store,
+    run_or_scoring_id: str,
+    offset: int = 0,
+    limit: int = 50,
+    wanted: AnswerFilter = EVERY_ANSWER,
+) -> AnswerPage:
+    """Base and tuned on each row, wrong answers first. There are none until there is a verdict."""
+    if job_named(store, run_or_scoring_id)[1].verdict is None:
+        return AnswerPage(total=0, answers=[])
+    return open_answers(store, run_or_scoring_id).page(wanted, offset, limit)
 
 
 def start_evaluation(
@@ -67,11 +63,22 @@ def start_evaluation(
     same = {"run_id": run.id, "dataset_id": dataset.id, "answers": answers, "checkpoint": checkpoint}
     with store.write() as session:
         find_run(session, run.id)
-        if earlier := records.under_way(session, Evaluation, **same):
+        if earlier := records.under_way(session, Evaluation, **same, outside=None):
             return earlier
         evaluation = Evaluation.model_validate({**same, "dataset_name": dataset.name})
         enqueue_with_datasets(session, evaluation)
     return evaluation
+
+
+def score_all(store: Store, runs: Sequence[Run], dataset_source: str) -> list[Evaluation]:
+    """Those that have finished, and that have not answered all of that dataset yet."""
+    if not (finished := [run for run in runs if run.status == Status.finished]):
+        raise ConflictError("None of these runs has finished. Score them when one has.")
+    for run in finished:
+        check_has_weights(store, run, None)
+    dataset = add_dataset(store, dataset_source)
+    done = {id for id, job in scorings_of(store, runs).get(dataset.id, {}).items() if job.answers is None}
+    return [start_evaluation(store, run.id, dataset.id) for run in finished if run.id not in done]
 
 
 def delete_evaluation(store: Store, id: str) -> None:
@@ -86,9 +93,12 @@ def start_trial(store: Store, recipe: Recipe, texts: Sequence[str] = (), positio
     """Grade texts as answers to the usable row at `position`. Without any, the model writes them."""
     if len(texts) > MAX_TEXTS:
         raise InputError(f"Give at most {MAX_TEXTS} texts at a time.")
-    recipe = recipe.model_copy(update={"task": recipe.task or REWARDED_TASK})
-    if not task_named(recipe.task).writes_answers:
-        raise InputError("Only GRPO has rewards to try. Set `task: grpo`, and list some under `rewards`.")
+    if not recipe.graders:
+        recipe = recipe.model_copy(update={"task": recipe.task or REWARDED_TASK})
+    if not (recipe.graders or task_named(recipe.task).writes_answers):
+        raise InputError(
+            "Only GRPO has rewards to try. Set `task: grpo` and list some under `rewards`, or list `graders`."
+        )
     check_recipe(recipe)
     recipe, dataset, _ = resolve(store, recipe.model_copy(update={"eval_dataset": None}))
     # A file name or a terminal can bring bytes that are not text.

@@ -1,10 +1,10 @@
-"""A grid of runs over some of a recipe's settings, ranked by held-out loss or, for GRPO, reward."""
+"""A grid of runs over some of a recipe's settings, ranked by held-out loss or reward, or by any score."""
 
 import itertools
 import math
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..store.tables import Run, Status, Sweep
 from ..tasks import TASKS, task_named
 from . import comparing, records, runs
 from .datasets import add_dataset
+from .scores import ScoreGroup, ScoreLine, find_line, score_table
 
 # The key of the grid in a recipe file, and in a request.
 GRID = "sweep"
@@ -115,7 +116,7 @@ def list_sweeps(store: Store) -> list[Sweep]:
 
 @dataclass(frozen=True)
 class Place:
-    # None until the run has finished with a held-out loss or reward.
+    # None until the run has finished, and has the figure that ranks.
     rank: int | None
     run: Run
     settings: dict[str, Any]
@@ -127,17 +128,31 @@ class Ranking:
     # Best first, then those without a rank in the order they were queued.
     places: list[Place]
     caveat: str | None
+    scores: list[ScoreGroup] = field(default_factory=list)
+    # The score that ranks. None for the held-out loss or reward.
+    by: ScoreLine | None = None
 
     @property
     def active(self) -> bool:
         return any(place.run.active for place in self.places)
 
 
-def ranking(store: Store, id: str) -> Ranking:
+def ranking(store: Store, id: str, by: str | None = None) -> Ranking:
+    """`by` is the key of one of the runs' scores."""
     with store.read() as session:
         sweep, members = _find(session, id)
+    scores, line = score_table(store, members), None
+    caveat = comparing.caveat_for(comparing.differences_between(members))
     finished = {run.id: _shortfall(run) for run in members if run.status == Status.finished}
     losses = {id: loss for id, loss in finished.items() if loss is not None}
+    if by and by != "loss":
+        group, line = find_line(scores, by)
+        losses = {id: value if line.lower_is_better else -value for id, value in line.values.items()}
+        doubts = [
+            None if group.dataset_id and not line.key.endswith(":loss") else caveat,
+            _uneven(group, line),
+        ]
+        caveat = " ".join(filter(None, doubts)) or None
     places = [
         Place(
             rank=1 + sum(loss < losses[run.id] for loss in losses.values()) if run.id in losses else None,
@@ -147,7 +162,17 @@ def ranking(store: Store, id: str) -> Ranking:
         for run in members
     ]
     places.sort(key=lambda place: place.rank or math.inf)
-    return Ranking(sweep, places, comparing.caveat_for(comparing.differences_between(members)))
+    return Ranking(sweep, places, caveat, scores, line)
+
+
+def _uneven(group: ScoreGroup, line: ScoreLine) -> str | None:
+    counts = {group.answered[id] for id in line.values}
+    if len(counts) == 1 or line.key.endswith("loss"):
+        return None
+    return (
+        f"The runs gave from {min(counts):,} to {max(counts):,} answers, so this score is not of the same "
+        "rows for all. Score them all on one dataset, or set `verdict_answers`."
+    )
 
 
 def _shortfall(run: Run) -> float | None:

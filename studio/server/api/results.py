@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Query, Request
+from fastapi import APIRouter, Body, Depends, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import Response, StreamingResponse
 from pydantic import BaseModel, Field
@@ -12,7 +12,17 @@ from ...grading.sandbox import sandbox_problem
 from ...protocol.rewards import StepCompletions
 from ...recipe import Recipe, parse_recipe
 from ...recipe.schema import Name
-from ...service import comparing, evaluations, records, runs, sweeps
+from ...service import comparing, evaluations, outside, pairs, records, runs, sweeps
+from ...service.answers import (
+    EVERY_ANSWER,
+    AnswerFilter,
+    AnswerFormat,
+    AnswerPage,
+    AnswerSet,
+    open_answers,
+    written_as,
+)
+from ...service.pairs import PairedPage
 from ...service.views import ComparisonView, EvaluationView, SweepSummary, SweepView, TrialView
 from ...store.tables import Evaluation, Trial
 from ..dependencies import LARGEST, Count, EventId, RecipeValues, StartKey, Step, TheStore, described_as
@@ -22,6 +32,16 @@ router = APIRouter()
 
 RunNames = Annotated[list[str], Query(description="A run's id or name. May be repeated.")]
 CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
+MEDIA_TYPES = {"csv": "text/csv", "jsonl": "application/jsonl"}
+ANSWER_FILES: dict[int | str, dict[str, Any]] = {
+    200: {"content": {kind: {} for kind in MEDIA_TYPES.values()}}
+}
+Wanted = Annotated[AnswerFilter, Depends()]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Side = Annotated[str, Query(description="A run's id or name, or a scoring's id.")]
+RankBy = Annotated[
+    str | None, Query(description="The key of a score. By default the held-out loss or reward.")
+]
 
 
 class SweptRecipe(Recipe):
@@ -41,9 +61,53 @@ def get_samples(store: TheStore, id: str) -> list[dict[str, Any]]:
 @router.get("/runs/{id}/answers")
 @router.get("/scorings/{id}/answers")
 def get_answers(
-    store: TheStore, id: str, offset: Count = 0, limit: Annotated[int, Query(ge=1, le=1000)] = 50
-) -> evaluations.AnswerPage:
-    return evaluations.answers_of(store, id, offset, limit)
+    store: TheStore, id: str, offset: Count = 0, limit: Limit = 50, wanted: Wanted = EVERY_ANSWER
+) -> AnswerPage:
+    return evaluations.answers_of(store, id, offset, limit, wanted)
+
+
+@router.get("/runs/{id}/answers.{format}", response_class=Response, responses=ANSWER_FILES)
+@router.get("/scorings/{id}/answers.{format}", response_class=Response, responses=ANSWER_FILES)
+def download_answers(store: TheStore, id: str, format: AnswerFormat, wanted: Wanted) -> Response:
+    found = open_answers(store, id)
+    return _as_file(found, format, wanted, found.job.id)
+
+
+@router.get("/comparison/answers")
+def compare_answers(
+    store: TheStore, left: Side, right: Side, wanted: Wanted, offset: Count = 0, limit: Limit = 50
+) -> PairedPage:
+    return PairedPage.of(pairs.pair_runs(store, left, right), wanted, offset, limit)
+
+
+@router.get("/comparison/answers.{format}", response_class=Response, responses=ANSWER_FILES)
+def download_paired_answers(
+    store: TheStore, left: Side, right: Side, format: AnswerFormat, wanted: Wanted
+) -> Response:
+    found = pairs.pair_runs(store, left, right)
+    return _as_file(found, format, wanted, f"{found.left.job.id}-{found.right.job.id}")
+
+
+def _as_file(found: AnswerSet, format: AnswerFormat, wanted: AnswerFilter, name: str) -> Response:
+    headers = {"Content-Disposition": f'attachment; filename="answers-{name}.{format}"'}
+    return StreamingResponse(written_as(format, found, wanted), 200, headers, MEDIA_TYPES[format])
+
+
+class OutsideRequest(BaseModel, extra="forbid"):
+    url: str = Field(description="An OpenAI-compatible address. The prompts are sent to it.")
+    model: str
+    prompt: str = Field("", description="Put before the rows' own system prompt.")
+    answers: Annotated[int, Field(ge=1, le=LARGEST)] | None = None
+
+
+@router.post("/runs/{id}/outside")
+@router.post("/scorings/{id}/outside")
+async def compare_with_outside_model(
+    request: Request, store: TheStore, id: str, body: OutsideRequest, wait: bool = True
+) -> EvaluationView:
+    plan = await run_in_threadpool(outside.plan_outside, store, id, **body.model_dump())
+    job = await run_in_threadpool(outside.start_outside, store, plan)
+    return EvaluationView.of(await feed_of(request).finished(job) if wait else job)
 
 
 class EvaluationRequest(BaseModel, extra="forbid"):
@@ -85,7 +149,9 @@ def delete_scoring(store: TheStore, id: str) -> None:
 
 @router.get("/comparison")
 def compare(store: TheStore, run: RunNames) -> ComparisonView:
-    return ComparisonView.of(comparing.compare(store, run))
+    comparison = comparing.compare(store, run)
+    paired, why_not = pairs.pair_if_two(store, comparison.runs)
+    return ComparisonView.of(comparison, paired.verdict if paired else None, why_not)
 
 
 @router.get("/metrics.csv", response_class=Response, responses=CSV)
@@ -113,8 +179,8 @@ def list_sweeps(store: TheStore) -> list[SweepSummary]:
 
 
 @router.get("/sweeps/{id}")
-def get_sweep(store: TheStore, id: str) -> SweepView:
-    return SweepView.of(sweeps.ranking(store, id))
+def get_sweep(store: TheStore, id: str, by: RankBy = None) -> SweepView:
+    return SweepView.of(sweeps.ranking(store, id, by))
 
 
 @router.post("/sweeps/{id}/stop")

@@ -9,22 +9,25 @@ from fastapi.responses import Response
 from ...errors import ConflictError, InputError
 from ...models.hub_address import hub_address
 from ...service import datasets, evaluations, exports, records, runs
+from ...service.answers import EVERY_ANSWER, open_answers
 from ...store import history
 from ...store.database import Store
 from ...store.tables import Evaluation
 from ..dependencies import Count, TheStore
-from .rendering import PAGE_SIZE, Posted, redirect, render
+from .answers import AnswerLinks, Wanted, listing, whole_number
+from .rendering import Posted, redirect, render
 
 router = APIRouter()
 
 
 @router.get("/runs/{id}/answers")
-def show_answers(request: Request, store: TheStore, id: str, offset: Count = 0) -> Response:
+def show_answers(
+    request: Request, store: TheStore, id: str, offset: Count = 0, wanted: Wanted = EVERY_ANSWER
+) -> Response:
     run = runs.get_run(store, id)
-    if run.verdict is None:
-        raise ConflictError(f"{run.name} has no verdict. Once it has finished, score it on a dataset.")
-    answers = evaluations.answers_of(store, run.id, offset, PAGE_SIZE + 1).answers
-    return render(request, "verdicts/answers.html", run=run, answers=answers, offset=offset)
+    links = AnswerLinks(f"/runs/{run.id}/answers", f"/api/runs/{run.id}/answers", {})
+    answers = listing(store, open_answers(store, run.id), links, wanted, offset)
+    return render(request, "verdicts/answers.html", run=run, **answers)
 
 
 @router.get("/runs/{id}/score")
@@ -83,28 +86,23 @@ def start_evaluation(request: Request, store: TheStore, id: str, posted: Posted)
 
 
 def _choices(answers: str, checkpoint: str) -> tuple[int | None, int | None]:
-    return _whole_number(answers, "the rows to answer"), _whole_number(checkpoint, "the checkpoint's step")
-
-
-def _whole_number(text: str, what: str) -> int | None:
-    if not (digits := text.strip()):
-        return None
-    if not (digits.isdecimal() and len(digits) < 10):
-        raise InputError(f"Give {what} in digits, such as 100.")
-    return int(digits)
+    return whole_number(answers, "the rows to answer"), whole_number(checkpoint, "the checkpoint's step")
 
 
 @router.get("/scorings/{id}")
-def show_evaluation(request: Request, store: TheStore, id: str, offset: Count = 0) -> Response:
+def show_evaluation(
+    request: Request, store: TheStore, id: str, offset: Count = 0, wanted: Wanted = EVERY_ANSWER
+) -> Response:
     evaluation = records.get(store, Evaluation, id)
+    links = AnswerLinks(f"/scorings/{evaluation.id}", f"/api/scorings/{evaluation.id}/answers", {})
+    answers = listing(store, open_answers(store, id), links, wanted, offset) if evaluation.verdict else {}
     return render(
         request,
         "verdicts/evaluation.html",
         evaluation=evaluation,
         run=runs.get_run(store, evaluation.run_id),
         notes=history.notes_of(store, evaluation),
-        answers=evaluations.answers_of(store, id, offset, PAGE_SIZE + 1).answers,
-        offset=offset,
+        **answers,
     )
 
 

@@ -32,8 +32,8 @@ def test_sample_answers_give_way_to_the_verdict_and_its_answers(page, studio):
     expect(page.locator("#sample_answers")).to_be_hidden()
 
     follow(page, "See 3 answers")
-    expect(page.locator(".answered").last.locator("dd")).to_have_text(
-        ["What is 2 doubled?", "2", "Hm", "<b>2"]
+    expect(page.locator(".answered").last.locator(".words")).to_have_text(
+        ["What is 2 doubled?", "2", "<b>2", "Hm"]
     )
     assert is_all_text(page)
 
@@ -102,7 +102,7 @@ def test_a_sweep_is_queued_ranked_compared_and_downloaded(page, studio, run):
     expect(page.locator("#ranking .setting")).to_have_text(["0.001", "0.01"])
 
     follow(page, "Compare the curves")
-    expect(page.locator("thead th")).to_have_text(
+    expect(page.locator(".ranked thead th")).to_have_text(
         ["Run", "Learning rate", "Held-out loss", re.compile("Verdict")]
     )
     expect(page.locator("[data-chart=loss] canvas")).to_be_visible()

@@ -1,0 +1,164 @@
+"""The ask job: an outside model answers the prompts that a run has answered, and the two are compared."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from ...data.records import Records
+from ...data.table import cell_text
+from ...endpoints import Endpoint, EndpointClient, Reply, RequestRefusedError, key_for
+from ...errors import InputError, TuneloftError
+from ...grading.calls import calls_as_text, calls_of
+from ...grading.graders import Question, reward_answers
+from ...grading.pairing import pair_answers, write_rows
+from ...protocol.job_folder import JobFolder
+from ...protocol.outside import GIVEN_ANSWERS, GIVEN_VERDICT
+from ...protocol.specs import AskSpec, Progress
+from ...protocol.verdict import Answer, AnsweredRow, Verdict
+from ..reporting import progress_reporter
+
+KEY_VARIABLE = "OUTSIDE_API_KEY"
+AT_ONCE = 4
+# Room for a model that reasons first, and an end to one that never stops.
+REPLY_TOKENS = 4096
+# Each reply as it comes, so that a worker that is launched again does not pay for it twice.
+REPLIES = Path("given", "replies.jsonl")
+
+
+def run(spec: AskSpec, folder: JobFolder) -> Verdict:
+    began, progress = time.monotonic(), progress_reporter(folder)
+    given = Verdict.model_validate_json((folder.path / GIVEN_VERDICT).read_bytes())
+    rows = [AnsweredRow(**record) for _, record in Records(folder.path / GIVEN_ANSWERS)]
+    # They are stored wrong ones first, so the first few would be no fair sample.
+    rows.sort(key=lambda row: (row.row, row.turn or 0))
+    Random(spec.recipe.seed).shuffle(rows)
+    chosen = rows[: spec.answers]
+    endpoint = Endpoint(url=spec.outside.url, model=spec.outside.model)
+    replies, problems = _ask_all(endpoint, spec.outside.prompt, chosen, folder.path / REPLIES, progress)
+
+    answered = [chosen[place] for place in sorted(replies)]
+    questions, ours = list(map(Question.of, answered)), [row.tuned for row in answered]
+    theirs = [_as_answer(replies[place]) for place in sorted(replies)]
+    if given.measure == "reward":
+        reward_answers(questions, theirs, spec.recipe.rewards, seed=spec.recipe.seed)
+    pairing = pair_answers(
+        questions,
+        theirs,
+        ours,
+        graders=spec.recipe.graders,
+        # A verdict without a summary may be from before JSON had a measure of its own.
+        measure=given.measure if given.summary or given.measure == "reward" else None,
+        labels=given.labels,
+        run_graders=True,
+        progress=progress,
+    )
+    pairing.warnings += problems
+    write_rows(folder.path, pairing.rows)
+    sample = f", drawn at random from the run's {len(rows):,}" if len(chosen) < len(rows) else ""
+    coverage = (
+        f"{endpoint} answered {len(answered):,} of {len(chosen):,} prompts{sample}, "
+        f"in up to {REPLY_TOKENS:,} tokens each. The run's answers are those that it had given already."
+    )
+    return pairing.verdict(coverage, time.monotonic() - began, base_name=endpoint.model)
+
+
+def _ask_all(
+    endpoint: Endpoint, prompt: str, rows: Sequence[AnsweredRow], kept: Path, progress: Progress
+) -> tuple[dict[int, Reply], list[str]]:
+    """The replies by their row's place, and what the user should know of the rest."""
+    replies, refusals, problems = dict(_kept_replies(kept)), Counter[str](), []
+    stage, pool = f"Asking {endpoint}", ThreadPoolExecutor(AT_ONCE)
+    progress(stage, len(replies), len(rows))
+    with EndpointClient(endpoint, key_for(endpoint, KEY_VARIABLE)) as client, kept.open("a") as file:
+        asker = _Asker(client, prompt)
+        try:
+            asked = {
+                pool.submit(asker.ask, row): place for place, row in enumerate(rows) if place not in replies
+            }
+            for request in as_completed(asked):
+                try:
+                    replies[asked[request]] = reply = request.result()
+                except RequestRefusedError as refusal:
+                    refusals[str(refusal)] += 1
+                else:
+                    # On a line of its own, even after one that a kill cut short.
+                    print("\n" + json.dumps([asked[request], reply.model_dump()]), file=file, flush=True)
+                progress(stage, len(replies) + refusals.total(), len(rows))
+        except TuneloftError as error:
+            if not replies:
+                raise
+            left = len(rows) - len(replies) - refusals.total()
+            problems.append(f"Left out: {left:,} of the prompts, which got no answer. {error}")
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+    for why, _ in refusals.most_common(1):
+        if not replies:
+            raise InputError(f"No prompt was answered. {why}")
+        problems.append(f"Left out: {refusals.total():,} of the prompts. {why}")
+    return replies, problems + [f"{endpoint} takes no temperature, so it sampled."] * (
+        asker.temperature is None
+    )
+
+
+def _kept_replies(path: Path) -> Iterator[tuple[int, Reply]]:
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            place, reply = json.loads(line)
+            yield place, Reply(**reply)
+
+
+class _Asker:
+    def __init__(self, client: EndpointClient, prompt: str) -> None:
+        self._client, self._prompt = client, prompt
+        self.temperature: float | None = 0
+
+    def ask(self, row: AnsweredRow) -> Reply:
+        messages, temperature = as_request(row.messages, self._prompt), self.temperature
+        try:
+            return self._client.chat(
+                messages, max_tokens=REPLY_TOKENS, temperature=temperature, tools=row.tools or None
+            )
+        except RequestRefusedError as refusal:
+            if temperature is None or "temperature" not in str(refusal):
+                raise
+            self.temperature = None
+            return self.ask(row)
+
+
+def as_request(turns: Sequence[dict[str, Any]], prompt: str) -> list[dict[str, Any]]:
+    """The API wants arguments as text, and an id that ties each result to its call. Templates do not."""
+    messages: list[dict[str, Any]] = []
+    numbers, unanswered, ids = count(1), list[str](), dict[str, str]()
+    for turn in turns:
+        message: dict[str, Any] = {"role": turn["role"], "content": cell_text(turn.get("content"))}
+        if calls := calls_of(turn):
+            # Mistral's server takes only ids of nine letters and digits.
+            unanswered = [f"call{next(numbers):05}" for _ in calls]
+            ids = dict(zip((call.get("id") for call in turn["tool_calls"]), unanswered, strict=True))
+            functions = ({"name": call.name, "arguments": json.dumps(call.arguments)} for call in calls)
+            message["tool_calls"] = [
+                {"id": id, "type": "function", "function": function}
+                for id, function in zip(unanswered, functions, strict=True)
+            ]
+        elif turn["role"] == "tool" and unanswered:
+            own = ids.get(turn.get("tool_call_id") or "")
+            message["tool_call_id"] = own if own in unanswered else unanswered[0]
+            unanswered.remove(message["tool_call_id"])
+        messages.append(message)
+    if prompt:
+        system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+        messages.insert(0, {"role": "system", "content": "\n\n".join([prompt, *system])})
+    return messages
+
+
+def _as_answer(reply: Reply) -> Answer:
+    calls = calls_of({"tool_calls": [{"function": call} for call in reply.tool_calls]})
+    text = f"{reply.text}\n{calls_as_text(calls)}".strip()
+    return Answer(text=text, stopped=not reply.cut_off, score=0, loss=None)
