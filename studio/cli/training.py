@@ -55,9 +55,11 @@ def read_recipes(file: Path) -> tuple[list[Recipe], list[str]]:
 
 
 def sweep(
-    id: Annotated[str, Argument(metavar="SWEEP", help="A sweep's id.")], as_json: AsJson = False
+    id: Annotated[str, Argument(metavar="SWEEP", help="A sweep's id.")],
+    as_json: AsJson = False,
+    by: Annotated[str | None, Option(metavar="SCORE", help="Rank by this, such as accuracy.")] = None,
 ) -> None:
-    see_sweep_through(caught_up_store(), id, as_json)
+    see_sweep_through(caught_up_store(), id, as_json, by)
 
 
 def resume(run: RunName, as_json: AsJson = False) -> None:
@@ -142,7 +144,7 @@ def describe(run: Run) -> str:
     return ", ".join(parts) + "."
 
 
-def see_sweep_through(store: Store, id: str, as_json: bool) -> None:
+def see_sweep_through(store: Store, id: str, as_json: bool, by: str | None = None) -> None:
     queued = sorted((place.run for place in sweeps.ranking(store, id).places), key=lambda run: run.queued_at)
     for number, run in enumerate(queued, start=1):
         if (run := runs.get_run(store, run.id)).active:
@@ -150,7 +152,7 @@ def see_sweep_through(store: Store, id: str, as_json: bool) -> None:
             if (run := wait_for(store, run, stop=lambda: sweeps.stop_sweep(store, id))).error:
                 remark(f"{run.name} failed. {run.error}", "red")
 
-    ranking = sweeps.ranking(store, id)
+    ranking = sweeps.ranking(store, id, by)
     members = [place.run for place in ranking.places]
     if members and all(run.bad_input for run in members):
         raise InputError(members[0].error)
@@ -167,6 +169,8 @@ def see_sweep_through(store: Store, id: str, as_json: bool) -> None:
 
 def _show_ranking(ranking: sweeps.Ranking) -> None:
     figures = held_out_figures([place.run for place in ranking.places])
+    if by := ranking.by:
+        figures = {by.title: [by.shown.get(place.run.id, "") for place in ranking.places], **figures}
     rows = [
         (
             str(place.rank or ""),

@@ -19,6 +19,7 @@ from ..store.tables import Export, Job, JobState, PlanJob, RunSummary
 from .comparing import RunComparison
 from .exports import AdapterEntry
 from .runs import RunHistory
+from .scores import ScoreGroup
 from .sweeps import Ranking
 
 
@@ -163,11 +164,17 @@ class ComparisonView(BaseModel):
     runs: list[RunWithVerdict]
     differences: dict[str, list[Any]]
     caveat: str | None
+    scores: list[ScoreGroup] = []
+    # Of two finished runs: the later against the earlier on the same rows, or else why not.
+    paired: Verdict | None = None
+    not_paired: str | None = None
 
     @classmethod
-    def of(cls, comparison: RunComparison) -> Self:
+    def of(
+        cls, comparison: RunComparison, paired: Verdict | None = None, not_paired: str | None = None
+    ) -> Self:
         runs = [RunWithVerdict.model_validate(run) for run in comparison.runs]
-        return cls(runs=runs, differences=comparison.differences, caveat=comparison.caveat)
+        return cls(**vars(comparison) | {"runs": runs}, paired=paired, not_paired=not_paired)
 
 
 class PlaceView(RunSummary):
@@ -186,6 +193,9 @@ class SweepView(SweepSummary):
     active: bool
     runs: list[PlaceView]
     caveat: str | None
+    scores: list[ScoreGroup] = []
+    # The key of the score that ranks. None for the held-out loss or reward.
+    by: str | None = None
 
     @classmethod
     def of(cls, ranking: Ranking) -> Self:
@@ -193,4 +203,11 @@ class SweepView(SweepSummary):
             PlaceView.model_validate(place.run, update={"rank": place.rank, "settings": place.settings})
             for place in ranking.places
         ]
-        return cls(**ranking.sweep.model_dump(), active=ranking.active, runs=runs, caveat=ranking.caveat)
+        return cls(
+            **ranking.sweep.model_dump(),
+            active=ranking.active,
+            runs=runs,
+            caveat=ranking.caveat,
+            scores=ranking.scores,
+            by=ranking.by.key if ranking.by else None,
+        )

@@ -27,6 +27,7 @@ from ...tasks import TASKS, TaskName, task_named
 from ...tasks.base import TaskMetric
 from ...tasks.grpo import ONE_REWARD
 from ..dependencies import Count, TheStore
+from .answers import beside_the_curves, scoring_of_all
 from .drafts import create_draft
 from .exports import downloads_of
 from .recipe_form import to_form
@@ -176,12 +177,15 @@ def compare(request: Request, store: TheStore, run: Annotated[list[str] | None, 
         missing=missing,
         evaluations=held_out,
         main_metrics=main,
+        **beside_the_curves(store, comparison.runs),
     )
 
 
 @router.get("/sweeps/{id}")
-def show_sweep(request: Request, store: TheStore, id: str) -> Response:
-    return render(request, "comparing/sweep.html", ranking=sweeps.ranking(store, id))
+def show_sweep(request: Request, store: TheStore, id: str, by: str = "") -> Response:
+    ranking = sweeps.ranking(store, id, by)
+    members = [place.run for place in ranking.places]
+    return render(request, "comparing/sweep.html", ranking=ranking, **scoring_of_all(store, members))
 
 
 @router.post("/sweeps/{id}/stop")
