@@ -45,9 +45,7 @@ def measure(client: httpx.Client, home: Path, count: int) -> None:
     client.get(f"/datasets/{id}?offset={count - 50}").raise_for_status()
     last_page = time.perf_counter() - start
     print(f"{count:,} rows take {before / 1e6:.0f} MB.")
-    print(
-        f"An edit: first {seconds[0]:.2f} s, median {statistics.median(seconds):.2f} s, most {max(seconds):.2f} s."
-    )
+    print(f"An edit: median {statistics.median(seconds):.2f} s, most {max(seconds):.2f} s.")
     print(f"Each version adds {(occupied(home / 'datasets') - before) / EDITS / 1e3:.0f} KB.")
     print(f"The last page of rows of version {EDITS + 1} opens in {last_page:.2f} s.")
 
