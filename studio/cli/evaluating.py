@@ -114,7 +114,7 @@ def answers(
         sys.stdout.writelines(written_as("csv", found, wanted))
         return
     page = found.page(wanted, offset, limit or found.verdict.answered)
-    if wrong and (undecided := count_answers(found.rows).marks[None]):
+    if wrong and (undecided := count_answers(found.rows, wanted).marks[None]):
         remark(f"Left out: {undecided:,} that are marked neither right nor wrong, as free text is.", "yellow")
     if as_json:
         print_json(page)

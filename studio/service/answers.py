@@ -4,7 +4,7 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +12,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from ..data.records import Records
+from ..data.spreadsheets import without_formula
 from ..data.table import cell_text, texts_in
 from ..errors import ConflictError, NotFoundError
 from ..files import as_text
@@ -23,8 +24,6 @@ from ..store.tables import Evaluation, Run
 from .runs import find_run
 
 AnswerFormat = Literal["csv", "jsonl"]
-# A spreadsheet runs a cell that starts with one of these as a formula.
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 RIGHT_OR_WRONG = {True: "right", False: "wrong", None: ""}
 
 
@@ -168,19 +167,16 @@ class AnswerCounts:
     fields: Counter[str] = field(default_factory=Counter)
 
 
-def count_answers(rows: Iterable[AnsweredRow]) -> AnswerCounts:
-    counts = AnswerCounts()
+def count_answers(rows: Iterable[AnsweredRow], wanted: AnswerFilter = EVERY_ANSWER) -> AnswerCounts:
+    """Marks and changes are of the rows that the other filters let through. Labels and fields are of all."""
+    counts, others = AnswerCounts(), replace(wanted, wrong=False, change="")
     for row in rows:
-        counts.marks[row.tuned.right] += 1
-        counts.changes[row.change] += 1
+        if others.admits(row):
+            counts.marks[row.tuned.right] += 1
+            counts.changes[row.change] += 1
         counts.labels.update(filter(None, [row.label]))
         counts.fields.update(filter(None, row.tuned.wrong_fields))
     return counts
-
-
-def as_cell(text: str) -> str:
-    """So that a spreadsheet reads it as text. Some trim a cell before they look at it."""
-    return f"'{text}" if text.startswith(FORMULA_STARTS) or text.lstrip().startswith(FORMULA_STARTS) else text
 
 
 def prompt_text(row: AnsweredRow) -> str:
@@ -215,5 +211,5 @@ def _csv_line(cells: list[Any]) -> str:
     line = io.StringIO()
     # In quotes, a semicolon or a tab cannot begin another cell.
     writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(as_cell(cell) if isinstance(cell, str) else cell for cell in cells)
+    writer.writerow(without_formula(cell) if isinstance(cell, str) else cell for cell in cells)
     return line.getvalue()

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..data.spreadsheets import FORMULA_STARTS as FORMULA_STARTS
+from ..data.spreadsheets import without_formula
 from ..errors import InputError, NotFoundError
 from ..store import history
 from ..store.database import Store
 from ..store.tables import Run
 from ..tasks import TASKS
-from .answers import FORMULA_STARTS as FORMULA_STARTS
-from .answers import as_cell
 from .runs import find_run, run_history
 from .scores import ScoreGroup, score_table, versioned
 from .versions import surviving_family
@@ -129,7 +129,7 @@ def metrics_csv(store: Store, runs: Sequence[Run]) -> Iterator[str]:
     yield "\ufeff" + _csv_lines(columns, [dict(zip(columns, columns, strict=True))])
     for run in runs:
         # An id such as 12e4567890 would be read as a number.
-        labels = {"run_id": f"run-{run.id}", "run_name": as_cell(run.name)}
+        labels = {"run_id": f"run-{run.id}", "run_name": without_formula(run.name)}
         yield _csv_lines(columns, ({**labels, **_flat(row)} for row in run_history(store, run.id).metrics))
 
 

@@ -83,7 +83,9 @@ def start_outside(store: Store, plan: OutsidePlan) -> Evaluation:
         with RecordWriter(folder / GIVEN_ANSWERS) as writer:
             for place, row in enumerate(source.rows):
                 writer.add_encoded(place, row.model_dump_json().encode())
-        write_whole(folder / GIVEN_VERDICT, source.verdict)
+        # A scoring's warnings hold here too, such as that the run has trained on its rows.
+        doubts = source.verdict.warnings if is_scoring else []
+        write_whole(folder / GIVEN_VERDICT, source.verdict.model_copy(update={"warnings": doubts}))
         with store.write() as session:
             find_run(session, source.run.id)
             if earlier := records.under_way(session, Evaluation, **same):

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Self
 
 from ..errors import ConflictError, InputError, NotFoundError
+from ..grading.answers import without_reasoning
 from ..grading.graders import Question
 from ..grading.marking import named
 from ..grading.pairing import pair_answers
@@ -100,6 +101,11 @@ def _pair_jobs(store: Store, *ids: str) -> PairedAnswers:
 def _paired(left: _Side, right: _Side) -> PairedAnswers:
     old, new = left.answers, right.answers
     pairs, systems_differ = match_rows(old.rows, new.rows)
+    by_number = not pairs and old.dataset_id == new.dataset_id
+    if by_number:
+        # Only in the very same data does a number name the same row.
+        numbered = {(row.row, row.turn): row for row in old.rows}
+        pairs = [(numbered[key], row) for row in new.rows if (key := (row.row, row.turn)) in numbered]
     if not pairs:
         raise ConflictError(
             f"{left.name} and {right.name} have answered no prompt in common: their rows or their prompt "
@@ -111,7 +117,7 @@ def _paired(left: _Side, right: _Side) -> PairedAnswers:
     kept = [grader.name for grader in graders]
     questions, before, after, corrected = [], [], [], 0
     for one, other in pairs:
-        is_corrected = one.reference != other.reference
+        is_corrected = _expected(one) != _expected(other)
         corrected += is_corrected
         questions.append(Question.of(one if later is left else other))
         before.append(_with_graders(one.tuned, kept, is_corrected))
@@ -140,7 +146,9 @@ def _paired(left: _Side, right: _Side) -> PairedAnswers:
     pairing = pair_answers(questions, before, after, graders=graders, measure=measure, labels=labels)
     pairing.warnings += warnings
     said = [_coverage(left, right, len(pairs))]
-    if systems_differ:
+    if by_number:
+        said.append("Each worded its prompts in its own way, so these are the same rows of one dataset.")
+    elif systems_differ:
         said.append("Each had its own system prompt.")
     if corrected:
         said.append(
@@ -191,12 +199,12 @@ def match_rows(left: Iterable[AnsweredRow], right: Iterable[AnsweredRow]) -> tup
         return (
             _turns(row, system=False),
             "" if is_setting else _turns(row, system=True),
-            json.dumps(row.tools),
+            json.dumps(row.tools, sort_keys=True),
         )
 
     pairs: list[Pair] = []
     # Of rows that share a prompt, those that also expect the same answer belong together.
-    keys: list[Callable[[AnsweredRow], object]] = [lambda row: (prompt(row), row.reference), prompt]
+    keys: list[Callable[[AnsweredRow], object]] = [lambda row: (prompt(row), _expected(row)), prompt]
     for key in keys:
         waiting: defaultdict[object, deque[AnsweredRow]] = defaultdict(deque)
         for row in ones:
@@ -211,6 +219,13 @@ def match_rows(left: Iterable[AnsweredRow], right: Iterable[AnsweredRow]) -> tup
     # The stored order follows the marks, and the interval's resampling should not.
     pairs.sort(key=lambda pair: prompt(pair[0]))
     return pairs, is_setting and systems[0] != systems[1]
+
+
+def _expected(row: AnsweredRow) -> str:
+    """Each chat template prints calls and reasoning in its own way, which is no correction."""
+    if row.calls:
+        return json.dumps([call.model_dump() for call in row.calls], sort_keys=True)
+    return without_reasoning(row.reference).strip()
 
 
 def _turns(row: AnsweredRow, system: bool) -> str:

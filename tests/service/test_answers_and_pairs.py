@@ -77,7 +77,7 @@ def test_the_command_says_that_free_text_is_not_marked(tuneloft, store):
 
 
 def test_downloads_keep_the_text_and_run_no_formula(store):
-    texts = ["=1+1", " @SUM(A1)", "-2", "\t+3", 'größe;=1\n"two"']
+    texts = ["=1+1", " @SUM(A1)", "-2+3", "\t+3", 'größe;=1\n"two"']
     run = answered_run(store, "hostile", [(asked(n, text, text), text) for n, text in enumerate(texts)])
     found = open_answers(store, run.id)
 
@@ -179,7 +179,7 @@ def test_only_graders_that_both_runs_have_are_compared(store):
 
 
 def test_runs_with_no_prompt_in_common_are_compared_once_both_are_scored(store, tuneloft):
-    one, other = answered_run(store, "one", tickets()), answered_run(store, "other", orders())
+    one, other = answered_run(store, "one", tickets()), answered_run(store, "other", orders(), "b" * 12)
     with pytest.raises(ConflictError, match="no prompt in common"):
         pair_runs(store, "one", "other")
     with pytest.raises(InputError, match="two different runs"):
@@ -193,6 +193,19 @@ def test_runs_with_no_prompt_in_common_are_compared_once_both_are_scored(store, 
     assert (compared["paired"]["base_name"], compared["paired"]["conclusion"]) == ("one", "better")
     assert compared["scores"][1]["lines"][0]["values"] == {one.id: 0.5, other.id: 1}
     assert "Accuracy, on test.csv" in tuneloft("compare", "one", "other")[1]
+
+
+def test_two_prompt_templates_are_compared_on_the_rows_of_one_dataset(store):
+    reworded = [
+        (asked(one.row, f"Classify row {one.row}", one.reference), text) for one, text in tickets({4})
+    ]
+    answered_run(store, "plain", tickets(count=20))
+    answered_run(store, "reworded", reworded)
+
+    verdict = pair_runs(store, "plain", "reworded").verdict
+
+    assert (verdict.answered, verdict.base.accuracy, verdict.tuned.accuracy) == (20, 1, 0.95)
+    assert "the same rows of one dataset" in verdict.coverage
 
 
 def test_a_clone_is_not_a_setting_that_differs(store):

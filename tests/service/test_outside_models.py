@@ -9,10 +9,12 @@ from loopback_model import LoopbackModel, Raw, completion
 from tuneloft.errors import InputError
 from tuneloft.grading.calls import calls_as_text
 from tuneloft.grading.graders import Question
+from tuneloft.home import Home
 from tuneloft.protocol.verdict import Call
 from tuneloft.queue import launcher
 from tuneloft.queue.kinds import kind_of
 from tuneloft.service import comparing, credentials, evaluations, outside
+from tuneloft.store.database import Store
 from tuneloft.worker.jobs import ask
 
 REAL_WORKER = launcher.WORKER
@@ -54,6 +56,25 @@ def test_the_command_names_the_host_and_compares(tuneloft, store, monkeypatch):
     assert "authorization" not in server.asked[0].headers
     assert {row.base.right for row in evaluations.answers_of(store, verdict["id"]).answers} == {True}
     assert [group.dataset_id for group in comparing.compare(store, [run.id]).scores] == [None]
+
+
+def test_the_routes_compare_filter_and_download(stand_in_studio):
+    store, client = Store(Home(stand_in_studio.home, stand_in_studio.home / "jobs")), stand_in_studio.client
+    ours, other = answered_run(store, "ours", tickets({0, 1})), answered_run(store, "other", tickets({1, 2}))
+
+    with LoopbackModel(label_of) as server:
+        scoring = client.post(f"/api/runs/{ours.id}/outside", json={"url": server.url, "model": "big"}).json()
+    lines = client.get(f"/api/scorings/{scoring['id']}/answers.jsonl?wrong=true&label=card").text.splitlines()
+    pair = client.get(f"/api/comparison/answers?left={other.id}&right={ours.id}&change=better").json()
+    table = client.get(f"/api/comparison/answers.csv?left={other.id}&right={ours.id}&wrong=true")
+
+    assert (scoring["outside"]["model"], scoring["verdict"]["base"]["accuracy"]) == ("big", 1)
+    assert [json.loads(line)["row"] for line in lines] == [1]
+    assert (pair["total"], pair["answers"][0]["row"], pair["verdict"]["base_name"]) == (1, 3, "other")
+    assert len(table.text.splitlines()) == 3 and "attachment" in table.headers["content-disposition"]
+    for run in (ours, other):
+        client.delete(f"/api/runs/{run.id}").raise_for_status()
+    assert not (stand_in_studio.home / "jobs" / scoring["id"]).exists()
 
 
 def test_a_few_rows_are_a_fair_sample_and_are_not_asked_twice(store, work):

@@ -53,7 +53,7 @@ def listing(
         "wanted": wanted,
         "offset": offset,
         "shown": found.page(wanted, offset, PAGE_SIZE + 1),
-        "counts": count_answers(found.rows),
+        "counts": count_answers(found.rows, wanted),
         "marked": marked,
         "unsaved": editing.unsaved_of(store, found.dataset_id),
         "back": links.to(wanted.query | {"offset": offset}),

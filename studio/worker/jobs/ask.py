@@ -59,7 +59,7 @@ def run(spec: AskSpec, folder: JobFolder) -> Verdict:
         run_graders=True,
         progress=progress,
     )
-    pairing.warnings += problems
+    pairing.warnings += problems + given.warnings
     write_rows(folder.path, pairing.rows)
     sample = f", drawn at random from the run's {len(rows):,}" if len(chosen) < len(rows) else ""
     coverage = (

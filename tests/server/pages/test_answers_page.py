@@ -110,6 +110,7 @@ def test_two_runs_are_compared_and_ranked_by_accuracy(page, store):
     expect(page.locator("#ranking td:nth-child(2)")).to_have_text(["93.3%", "63.6%"])
 
 
+@pytest.mark.slow
 def test_compared_runs_are_scored_on_one_dataset(page, studio, dataset):
     ids = [finish_scripted(studio, lora_rank=rank) for rank in (2, 4)]
     page.goto(f"/compare?run={ids[0]}&run={ids[1]}")
