@@ -174,7 +174,14 @@ class ComparisonView(BaseModel):
         cls, comparison: RunComparison, paired: Verdict | None = None, not_paired: str | None = None
     ) -> Self:
         runs = [RunWithVerdict.model_validate(run) for run in comparison.runs]
-        return cls(**vars(comparison) | {"runs": runs}, paired=paired, not_paired=not_paired)
+        return cls(
+            runs=runs,
+            differences=comparison.differences,
+            caveat=comparison.caveat,
+            scores=comparison.scores,
+            paired=paired,
+            not_paired=not_paired,
+        )
 
 
 class PlaceView(RunSummary):
