@@ -11,7 +11,7 @@ from ..protocol.job_folder import JobFolder
 from ..protocol.specs import STAGES
 from ..recipe.cluster import ClusterJob
 from ..store.database import Store
-from ..store.tables import Chat, Dataset, Job, Run, Status
+from ..store.tables import Chat, Dataset, Generation, Job, Run, Status
 from . import states
 from .kinds import kind_of
 
@@ -62,6 +62,7 @@ def _restart(store: Store, job: Job) -> None:
         else:
             job.restarts += 1
             where = "from its newest checkpoint, if it has one" if job.stage == "train" else "from the start"
+            where = "with the replies that it has" if isinstance(job, Generation) else where
             attempt = f"attempt {job.restarts} of {MAX_RESTARTS}"
             states.warn(session, job, f"{what}. It goes on {where} ({attempt}).", passing=True)
             states.wait(session, job, job.stage)

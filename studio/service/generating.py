@@ -20,6 +20,7 @@ from ..store.database import Store
 from ..store.tables import Generation, JobState, Status
 from . import records
 from .datasets import add_dataset, existing_path
+from .removals import Removal
 from .runs import enqueue_with_datasets, get_run
 
 
@@ -163,12 +164,20 @@ def resume_generation(store: Store, id: str) -> Generation:
     return job
 
 
+def removal_of(job: Generation) -> Removal:
+    stays = "The dataset that was made of them stays. " if job.result_id else ""
+    return Removal(
+        title=f"Replies of {job.teacher} to {job.dataset_name}" + " (Try five)" * job.trial,
+        consequence=f"{stays}To go on, or to write the rows again, the teacher has to be asked anew.",
+        obstacle="This generation is under way. Stop it, then delete it." if job.active else None,
+    )
+
+
 def delete_generation(store: Store, id: str) -> None:
     """With the teacher's replies. The dataset that it made stays."""
     with store.write() as session:
         job = kinds.find(session, Generation, id)
-        if job.active:
-            raise ConflictError("This generation is under way. Stop it, then delete it.")
+        removal_of(job).check()
         records.forget(session, job)
     generated.lend_key(store, job, "")
     shutil.rmtree(store.folder(job).path, ignore_errors=True)

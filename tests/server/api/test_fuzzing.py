@@ -15,6 +15,9 @@ CONFIG = """
 [parameters]
 "query.wait" = false
 "body.dataset" = "DATASET"
+"body.source" = "DATASET"
+# No made-up address is ever asked.
+"body.teacher" = "nobody"
 
 [[operations]]
 include-path = ["/api/chat", "/v1/chat/completions"]
