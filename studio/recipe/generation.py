@@ -56,7 +56,9 @@ def _given(values: object) -> object:
 class Teacher(BaseModel):
     model_config = _STRICT
 
-    url: str | None = Field(None, title="Address", description="OpenAI-compatible. None for a local model.")
+    url: str | None = Field(
+        default=None, title="Address", description="OpenAI-compatible. None for a local model."
+    )
     model: str = Field(
         min_length=1,
         max_length=500,

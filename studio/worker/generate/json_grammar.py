@@ -5,11 +5,11 @@ from typing import Any
 
 import llguidance.hf
 import torch
-from llguidance import JsonCompileOptions, LLMatcher
+from llguidance import LLMatcher
 from torch import Tensor
 
 # A small model that may write any white space often writes nothing else.
-SPACING: JsonCompileOptions = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class JsonGrammar:
