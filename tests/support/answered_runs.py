@@ -2,6 +2,8 @@
 
 import json
 
+from stand_ins import scripted
+
 from tuneloft.grading.graders import Question
 from tuneloft.grading.pairing import pair_answers, write_rows
 from tuneloft.protocol.verdict import Answer
@@ -39,7 +41,7 @@ def orders(count=20):
 
 
 def answered_run(store, name, rows, dataset_id="0123456789ab", sweep_id=None, **settings):
-    recipe = parse_recipe({"model": "some/model", "dataset": dataset_id, **settings})
+    recipe = parse_recipe(scripted(dataset_id, {"asks": True}, **settings))
     known = {
         "model": recipe.model,
         "dataset_name": "rows.csv",

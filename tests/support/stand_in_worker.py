@@ -207,10 +207,15 @@ def export(source, script):
 
 
 match spec:
-    case specs.ImportSpec() | specs.AskSpec() | specs.TrialSpec(kind="try"):
+    case specs.ImportSpec() | specs.TrialSpec(kind="try"):
         runpy.run_module("tuneloft.worker", run_name="__main__")
     case specs.ChatSpec():
         runpy.run_path(str(Path(__file__).with_name("stand_in_chat.py")))
+    # Only a test that has set up its own server may send anything: fuzzing makes addresses up.
+    case specs.AskSpec() if spec.recipe.system == json.dumps({"asks": True}):
+        runpy.run_module("tuneloft.worker", run_name="__main__")
+    case specs.AskSpec():
+        finish(evaluate(3))
     case specs.EvaluateSpec():
         finish(evaluate(5 if spec.answers is None else spec.answers))
     case specs.PushSpec():
