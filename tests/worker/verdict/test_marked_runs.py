@@ -79,3 +79,14 @@ def test_plain_text_is_continued_for_its_graders(tmp_path, tiny_model):
     assert {f"{row.messages[0]['content']} {row.reference}" for row in answered} <= {r["text"] for r in rows}
     mean = sum(200 / (200 + len(row.tuned.text)) for row in answered) / 3
     assert job.verdict["tuned"]["graders"] == {"length": pytest.approx(mean)}
+
+
+def test_a_judge_rewards_grpo_and_a_grader_only_measures(tmp_path, tiny_model):
+    settings = {"num_generations": 2, "max_completion_length": 4, "max_steps": 1, "verdict_answers": 2}
+    with LoopbackModel(lambda asked: "Score: 8") as server:
+        rewards = [{"name": "kind", "rubric": "Kind.", "url": server.url, "model": "big", "weight": 2}]
+        job = Job(tmp_path, tiny_model, rewards=rewards, graders=["valid_json"], **settings).train()
+
+    assert job.curve("reward") == [pytest.approx(1.6)]
+    assert (job.verdict["measure"], job.verdict["tuned"]["reward"]) == ("reward", 1.6)
+    assert job.verdict["tuned"]["graders"] == {"valid_json": 0}

@@ -171,7 +171,7 @@ def test_without_held_out_rows_nothing_is_judged_and_a_missing_tracker_is_named(
     )
 
     assert outcome_of(job)["verdict"] is None
-    assert job.events("progress")[-1]["stage"] == "Saving the result"
+    assert not any(event["stage"].startswith("Verdict") for event in job.events("progress"))
     assert "install.sh --with wandb" in job.notes
 
 
