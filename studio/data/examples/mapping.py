@@ -58,7 +58,7 @@ class Template:
     def __init__(self, field: str, source: str, columns: Sequence[str]) -> None:
         self.source = source
         self._field = field
-        self._places: list[Place] = []
+        self._paths: list[FieldPath] = []
         self._texts = [""]
         # Nested JSON ends in "}}" too, so doubling only escapes in a template that also opens with it.
         pattern = r"\{\{|\}\}|\{([^{}\n]+)\}" if "{{" in source else r"\{([^{}\n]+)\}"
@@ -68,18 +68,18 @@ class Template:
             position = match.end()
             if match[1] is None:
                 self._texts[-1] += match[0][0]
-            elif (place := _find_place(field, match[1], columns)) is None:
+            elif (path := _find_path(field, match[1], columns)) is None:
                 self._texts[-1] += match[0]
             else:
-                self._places.append(place)
+                self._paths.append(path)
                 self._texts.append("")
         self._texts[-1] += source[position:]
         self._writers = _writers_between(self._texts)
-        self.columns = [place.column for place in self._places]
+        self.columns = [path.column for path in self._paths]
 
     def _values(self, cells: Cells) -> Iterator[tuple[Callable[[Any], str], Any]]:
         """Each with its writer."""
-        return zip(self._writers, (place.value(cells) for place in self._places), strict=True)
+        return zip(self._writers, (path.value(cells) for path in self._paths), strict=True)
 
     def fill(self, cells: Cells) -> str:
         values = (write(value) for write, value in self._values(cells))
@@ -98,18 +98,18 @@ class Template:
 
     def check_fields(self, table: TableFolder) -> None:
         """A field that no row has is a typing mistake."""
-        for place in self._places:
-            if place.fields and all(place.value(row.cells) is None for row in table):
-                first = next((value for row in table if (value := cell(row.cells, place.column))), None)
-                raise MappingError(
-                    self._field,
-                    f"The {self._field} template names {{{place}}}, but no row has that field. "
-                    f'The column "{place.column}" holds, for instance, {cell_text(first)[:120] or "nothing"}',
-                )
+        for path in self._paths:
+            if not path.fields or any(path.value(row.cells) is not None for row in table):
+                continue
+            first = next((value for row in table if (value := cell(row.cells, path.column))), None)
+            problem = f"there is no such column. Did you mean {{{path.column}}}? It has no fields."
+            if isinstance(unpacked(first), dict | list):
+                problem = f'no row has that field. A cell of "{path.column}" holds {cell_text(first)[:120]}'
+            raise MappingError(self._field, f"The {self._field} template names {{{path}}}, but {problem}")
 
 
 @dataclass(frozen=True)
-class Place:
+class FieldPath:
     """A column, and the keys or positions that lead into its cells."""
 
     column: str
@@ -131,16 +131,16 @@ class Place:
 
 def remarks_on_fields(templates: Iterable[Template], cells: Cells) -> Iterator[str]:
     """The fields that templates name and this row lacks, and those beside them that are not used."""
-    places = [place for template in templates for place in template._places]
-    for place in (place for place in places if place.fields):
-        if place.value(cells) is None:
-            yield f"{{{place}}} is missing, and is left empty"
-        holder, depth = Place(place.column, place.fields[:-1]), len(place.fields) - 1
-        if isinstance(beside := unpacked(holder.value(cells)), dict) and holder not in places:
-            inside = (one for one in places if Place(one.column, one.fields[:depth]) == holder)
+    paths = [path for template in templates for path in template._paths]
+    for path in (path for path in paths if path.fields):
+        if path.value(cells) is None:
+            yield f"{{{path}}} is missing, and is left empty"
+        holder, depth = FieldPath(path.column, path.fields[:-1]), len(path.fields) - 1
+        if isinstance(beside := unpacked(holder.value(cells)), dict) and holder not in paths:
+            inside = (one for one in paths if FieldPath(one.column, one.fields[:depth]) == holder)
             named = {fold(one.fields[depth]) for one in inside}
             for name in (name for name in beside if fold(name) not in named and not is_blank(beside[name])):
-                yield f"The field {{{Place(place.column, (*holder.fields, name))}}} is not used"
+                yield f"The field {{{FieldPath(path.column, (*holder.fields, name))}}} is not used"
 
 
 def _writers_between(texts: list[str]) -> list[Callable[[Any], str]]:
@@ -197,7 +197,7 @@ def list_columns(columns: Sequence[str], most: int = 20) -> str:
     return shown + (f" and {len(columns) - most} more" if len(columns) > most else "")
 
 
-def _find_place(field: str, name: str, columns: Sequence[str]) -> Place | None:
+def _find_path(field: str, name: str, columns: Sequence[str]) -> FieldPath | None:
     """A column whose own name has a dot comes before a field of that name."""
     if fold(name) not in map(fold, columns):
         steps = re.sub(r"\[(-?\d+)\]", r".\1", name.strip()).split(".")
@@ -208,9 +208,9 @@ def _find_place(field: str, name: str, columns: Sequence[str]) -> Place | None:
                 and fold(head) in map(fold, columns)
                 and (column := _find_column(field, head, columns))
             ):
-                return Place(column, tuple(steps[count:]))
+                return FieldPath(column, tuple(steps[count:]))
     column = _find_column(field, name, columns)
-    return None if column is None else Place(column)
+    return None if column is None else FieldPath(column)
 
 
 def _find_column(field: str, name: str, columns: Sequence[str]) -> str | None:
