@@ -3,6 +3,7 @@
 No file is ever written under a name that a zip or a client gave, so none can leave its folder.
 """
 
+import errno
 import lzma
 import os
 import re
@@ -146,8 +147,8 @@ def on_disk(member: Member, target: Path) -> Member:
     except NotImplementedError:
         return Member(member.name, problem="is compressed in a way that is not read. Unpack the zip first.")
     except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, OSError) as error:
-        # bzip2 reports damage as an OSError without a number. One with a number is the disk's.
-        if isinstance(error, OSError) and error.errno:
+        # bzip2 reports damage without a number, and a wrong offset is a bad seek. Others are the disk's.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         return Member(member.name, problem="is damaged in the zip. Make the zip again.")
     return replace(member, path=target)

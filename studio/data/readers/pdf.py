@@ -24,6 +24,8 @@ _BREAKS_IN_WORDS = dict.fromkeys(map(ord, "\x02\ufffe\xad"))
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 # What a font without a table of its characters gives.
 _NO_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ue000-\uf8ff\ufffd]")
+_NUMBER_AT_MOST = re.compile(r"\d{0,4}|[ivx]{1,6}")
+_RUNNING_HEAD = re.compile(r".{0,100}[^.!?。]")
 _LIST_ITEM = re.compile(r"[•◦▪‣*–-]\s|\d{1,3}[.)]\s")
 
 
@@ -78,7 +80,11 @@ def _paragraphs(
         if problem:
             unread[problem].append(index + 1)
         has_text = has_text or bool(lines)
-        for text, is_heading in _join_lines(lines, body_size or math.inf, bookmarks.get(index, set())):
+        paragraphs = list(_join_lines(lines, body_size or math.inf, bookmarks.get(index, set())))
+        # A running head above a heading goes with what follows, or it would be a passage by itself.
+        if len(paragraphs) > 1 and _RUNNING_HEAD.fullmatch(paragraphs[0][0]) and paragraphs[1][1]:
+            paragraphs[0] = paragraphs[0][0], True
+        for text, is_heading in paragraphs:
             yield text, is_heading, index + 1
     if not has_text:
         raise InputError(f"{name} {next(iter(unread), 'has no text. Check that it is the right file.')}")
@@ -101,13 +107,13 @@ def _letters(text: str) -> str:
 
 
 def _read_page(document: Any, index: int) -> tuple[list[_Line], str | None]:
-    """Its lines, or what is wrong with it. A blank page has neither."""
+    """Its lines, or what is wrong with it. A page that is blank but for its number has neither."""
     import pypdfium2
 
     try:
         with closing(document[index]) as page, closing(page.get_textpage()) as characters:
             text = characters.get_text_range(errors="replace")
-            if not text.strip():
+            if _NUMBER_AT_MOST.fullmatch(text.strip()):
                 is_picture = any(True for _ in page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]))
                 return (
                     [],

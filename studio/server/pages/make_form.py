@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...endpoints import KEY_VARIABLE, Endpoint
+from ...grading import judge
 from ...grading.catalog import BUILT_INS, STARTER_NAME
 from ...recipe import RecipeError
 from ...recipe.generation import (
@@ -55,9 +56,11 @@ class Recipient:
     key_field: str
 
     def key_in_use(self, store: Store) -> str | None:
+        """Either "saved", or the environment variable that holds it."""
         if credentials.has_endpoint_key(store, self.endpoint.url):
             return "saved"
-        return KEY_VARIABLE if self.role == "teacher" and os.environ.get(KEY_VARIABLE) else None
+        variable = KEY_VARIABLE if self.role == "teacher" else judge.KEY_VARIABLE
+        return variable if os.environ.get(variable) else None
 
 
 def typed_in(posted: Values) -> dict[str, str]:

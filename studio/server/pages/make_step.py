@@ -41,6 +41,7 @@ def make_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
     source = draft.dataset(store)
     if source is None or source.table is None:
         return redirect(request, draft.address("data"))
+    only_prompts = holds_only_prompts(open_table(store, source).page(0, SAMPLE_ROWS))
     values, trial = _values(store, draft, source), _trial(store, draft, source)
     return render(
         request,
@@ -49,7 +50,7 @@ def make_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
         source=source,
         problems=draft.refused,
         settings=GenerationSettings.model_fields,
-        built_ins=BUILT_INS,
+        built_ins={name: one for name, one in BUILT_INS.items() if not (one.needs_answer and only_prompts)},
         grader_ticks=make_form.GRADER_TICKS,
         starter=(STARTER_NAME, STARTER_CODE),
         models=catalog.MODELS,
@@ -64,10 +65,8 @@ def _values(store: Store, draft: Draft, source: Dataset) -> dict[str, str]:
     """As typed. What to make follows from the source, until it is chosen for that source."""
     values = {"teacher": "address"} | draft.making
     if draft.making_from != source.id or "make" not in values:
-        table = open_table(store, source)
-        layout = table_layout(table)
-        is_text = layout and layout.kind == "text" and not holds_only_prompts(table.page(0, SAMPLE_ROWS))
-        values["make"] = "questions" if is_text else "answers"
+        layout = table_layout(open_table(store, source))
+        values["make"] = "questions" if layout and layout.kind == "text" else "answers"
     return values
 
 

@@ -49,6 +49,14 @@ def test_lines_that_the_page_wrapped_are_joined(tmp_path):
     )
 
 
+def test_a_running_head_or_a_page_number_is_no_passage_by_itself(tmp_path):
+    content = pdf(["1"], ["The kettle 2", "# Filling", "Fill it to the mark."])
+
+    assert read(tmp_path, "a.pdf", content) == [
+        ("2", "Filling", "The kettle 2\n\nFilling\n\nFill it to the mark.")
+    ]
+
+
 def test_scanned_pages_among_others_are_named(tmp_path):
     table = table_of(tmp_path, pdf(["Text."], SCAN, SCAN, [], ["More."], SCAN), "mixed.pdf")
 

@@ -193,3 +193,26 @@ def test_graders_keep_pairs_and_a_cap_can_be_raised(studio):
         assert (form.value("pattern"), form.value("max_rows")) == ("^Dear", "2")
         assert "Rows written4" in form.press("Make them all", max_rows="").text("//*[@id='counts']")
     assert len(teacher.asked) == 8
+
+
+def test_a_judge_and_ones_own_function_choose_the_answer(studio):
+    def answer(asked):
+        return f"Answer {len(teacher.asked)}"
+
+    code = (
+        "def my_reward(completions, **_):\n    return [float(one[0]['content'][-1]) for one in completions]"
+    )
+    with LoopbackModel(answer) as teacher, LoopbackModel(lambda asked: '{"score": 5}') as judge:
+        typed = {"rubric": "Is it kind?", "judge_url": judge.url, "code": code, "samples": "2"}
+        job = addressed(form_for(studio, "own", 2), teacher, concurrency="1", **typed).press(
+            "Make them", judge_key=KEY
+        )
+
+    assert re.findall(r"Answer \d", job.text("//*[contains(@class, 'made-rows')]")) == [
+        "Answer 2",
+        "Answer 4",
+    ]
+    assert {(asked.body["model"], asked.headers["authorization"]) for asked in judge.asked} == {
+        ("big", f"Bearer {KEY}")
+    }
+    assert not any("authorization" in asked.headers for asked in teacher.asked)
