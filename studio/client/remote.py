@@ -158,7 +158,7 @@ class RemoteConnection:
         return list(self._call("GET", f"/runs/{id}/metrics"))
 
     def ask(self, model: str, conversation: Conversation) -> list[Chunk]:
-        chunks = []
+        chunks: list[Chunk] = []
         with self._response("POST", "/chat", json={"model": model, **conversation.model_dump()}) as response:
             # Not `iter_lines`, which also splits at characters that JSON leaves as they are.
             lines = response.read().split(b"\n")

@@ -78,7 +78,9 @@ def conversation_of(message: Any, system: str | None, sampling: dict[str, Any]) 
     opening = [] if system is None else [{"role": "system", "content": system}]
     stop = {"stop": [sampling["stop"]]} if isinstance(sampling.get("stop"), str) else {}
     try:
-        return Conversation(messages=as_json([*opening, *turns], "The message"), **sampling | stop)
+        return Conversation.model_validate(
+            {"messages": as_json([*opening, *turns], "The message"), **sampling, **stop}
+        )
     except ValidationError as error:
         mistake = error.errors()[0]
         raise InputError(f"{mistake['loc'][0]}: {mistake['msg'].removeprefix('Value error, ')}.") from None
@@ -119,7 +121,8 @@ def _rows_in(data: Any) -> Iterable[Any]:
         raise InputError(f"The dataset is one dict, of columns or of splits, and not rows. {WHAT_DATA_IS}")
     if isinstance(data, bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
         raise InputError(f"A dataset cannot be {type(data).__name__}. {WHAT_DATA_IS}")
-    return iter(data)
+    rows: Iterable[Any] = iter(data)
+    return rows
 
 
 def _encode(value: Any, what: str) -> str:

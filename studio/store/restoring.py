@@ -36,7 +36,8 @@ def add_dataset(store: Store, backup: Store, dataset: Dataset) -> bool:
             # An import that failed here keeps its place in its event stream.
             here.status, here.error, here.table = Status.finished, None, dataset.table
         else:
-            session.add(Dataset(**_at_rest(dataset) | {"version": _free_number(session, dataset)}))
+            values: dict[str, Any] = {**_at_rest(dataset), "version": _free_number(session, dataset)}
+            session.add(Dataset(**values))
             session.flush()
         with backup.read() as old:
             _copy_rows(old, session, TABLES["unsavedrow"], 100, dataset_id=dataset.id)

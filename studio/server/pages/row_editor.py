@@ -54,7 +54,7 @@ class RowEditor:
 
     def show(self, form: RowForm | None = None, status: int = 200, **more: Any) -> Response:
         start = to_json(self.start)
-        page = {"note": "", "error": None, "exchange": [], "form": form or self._form()} | more
+        page: dict[str, Any] = {"note": "", "error": None, "exchange": [], "form": form or self._form()}
         return render(
             self._request,
             "datasets/edit.html",
@@ -67,7 +67,7 @@ class RowEditor:
             too_large=len(start.encode()) > MAX_ROW_BYTES,
             whole=self._whole,
             back=self._back,
-            **page,
+            **(page | more),
         )
 
     def take(self, posted: dict[str, str]) -> Response:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,7 +78,7 @@ class RowForm:
             if field.turn is None:
                 changed[field.column] = value
                 continue
-            turns = changed.setdefault(field.column, deepcopy(self._cells[field.column]))
+            turns: list[Any] = changed.setdefault(field.column, list(self._cells[field.column]))
             turns[field.turn] = turns[field.turn] | {field.key: value} if field.key else value
         for column, value in changed.items():
             fields = [field for field in self.fields if field.column == column]
