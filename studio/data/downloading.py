@@ -3,20 +3,18 @@
 import csv
 import io
 import json
-import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, Literal
 
 from .records import to_json
+from .spreadsheets import without_formula
 from .table import TableFolder, cell_text
 
 DownloadFormat = Literal["jsonl", "csv"]
 MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
 # Each piece of a response costs a hop between threads.
 ROWS_AT_ONCE = 500
-# What a spreadsheet would run as a formula. A plain signed number is none.
-_FORMULA = re.compile(r"(?![-+][0-9]+(\.[0-9]+)?\Z)[=+\-@\t\r]")
 
 
 def written_as(table: TableFolder, format: DownloadFormat) -> Iterator[str]:
@@ -39,4 +37,4 @@ def _csv_lines(table: TableFolder) -> Iterator[str]:
 
 def _csv_cell(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else cell_text(value)
-    return f"'{text}" if _FORMULA.match(text) else text
+    return without_formula(text)
