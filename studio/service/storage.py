@@ -20,12 +20,22 @@ from ..protocol.job_folder import JobFolder
 from ..queue import kinds
 from ..store import adapters
 from ..store.database import Store, table_folder
-from ..store.tables import JOB_ID, JOB_TABLES, Dataset, Evaluation, Export, Run
-from . import datasets, evaluations, exports, runs
+from ..store.tables import JOB_ID, JOB_TABLES, Dataset, Evaluation, Export, Generation, Run
+from . import datasets, evaluations, exports, generating, runs
 from .removals import Removal, Removals
 
 Kind = Literal[
-    "cache", "leftovers", "orphan", "checkpoints", "export", "run", "scoring", "dataset", "model", "base"
+    "cache",
+    "leftovers",
+    "orphan",
+    "checkpoints",
+    "export",
+    "run",
+    "scoring",
+    "generation",
+    "dataset",
+    "model",
+    "base",
 ]
 # A job's folder is made a moment before its row, and an upload takes a while.
 LEFT_OVER_AFTER_SECONDS = 24 * 3600
@@ -36,6 +46,7 @@ DELETE: dict[str, Callable[[Store, str], None]] = {
     "run": runs.delete_run,
     "export": exports.delete_export,
     "scoring": evaluations.delete_evaluation,
+    "generation": generating.delete_generation,
     "dataset": datasets.delete_dataset,
 }
 
@@ -144,6 +155,7 @@ class Inventory:
             yield from (self._checkpoints(run), self._run(run))
         yield from map(self._export, self._session.exec(select(Export)).all())
         yield from map(self._evaluation, self._session.exec(select(Evaluation)).all())
+        yield from map(self._generation, self._session.exec(select(Generation)).all())
         yield from map(self._dataset, self._session.exec(select(Dataset)).all())
         yield from self._without_rows()
 
@@ -154,6 +166,7 @@ class Inventory:
             "checkpoints": lambda: self._checkpoints(runs.find_run(session, id)),
             "export": lambda: self._export(kinds.find(session, Export, id)),
             "scoring": lambda: self._evaluation(kinds.find(session, Evaluation, id)),
+            "generation": lambda: self._generation(kinds.find(session, Generation, id)),
             "dataset": lambda: self._dataset(kinds.find(session, Dataset, id)),
         }
         if kind in with_rows:
@@ -181,6 +194,9 @@ class Inventory:
     def _evaluation(self, job: Evaluation) -> Holding:
         places = [self._store.folder(job).path]
         return Holding("scoring", job.id, self._removals.of_evaluation(job), places, run_id=job.run_id)
+
+    def _generation(self, job: Generation) -> Holding:
+        return Holding("generation", job.id, generating.removal_of(job), [self._store.folder(job).path])
 
     def _dataset(self, dataset: Dataset) -> Holding:
         places = [table_folder(self._store, dataset.id), self._store.folder(dataset).path]
