@@ -1,12 +1,13 @@
 """A dataset's id names the rows that were read, whatever becomes of the file or the Hub's copy."""
 
+import json
 import os
 import shutil
-import sqlite3
-from contextlib import closing
 
 import pytest
+import sqlalchemy
 import stand_ins
+from alembic import command, config
 from hub_server import Refusal, serve_hub
 from huggingface_hub import constants
 
@@ -18,7 +19,7 @@ from tuneloft.queue import states
 from tuneloft.queue.kinds import kind_of
 from tuneloft.recipe import parse_recipe
 from tuneloft.service import datasets, evaluations, records, runs
-from tuneloft.store.database import Store, table_folder
+from tuneloft.store.database import MIGRATIONS, Store, table_folder
 from tuneloft.store.tables import Dataset, Status
 
 
@@ -75,20 +76,18 @@ def test_a_resumed_run_says_that_its_file_has_changed(queue, rows_file):
 
 def test_the_migration_keeps_ids_and_doubts_those_that_share_a_path_and_rows(tmp_path, rows_file):
     home = Home(tmp_path, tmp_path)
-    store = Store(home)
     ids = {id_of_file(rows_file): "same", "b" * 12: "same", "c" * 12: "other"}
-    with store.write() as session:
-        for id in ids:
-            session.add(Dataset(id=id, name="doubles.csv", source=str(rows_file), status=Status.finished))
-    with closing(sqlite3.connect(home.database)) as database, database:
+    engine, settings = sqlalchemy.create_engine(f"sqlite:///{home.database}"), config.Config()
+    settings.set_main_option("script_location", str(MIGRATIONS))
+    with engine.begin() as connection:
+        settings.attributes["connection"] = connection
+        command.upgrade(settings, "0002")
+        table = sqlalchemy.Table("dataset", sqlalchemy.MetaData(), autoload_with=connection)
         for id, checksum in ids.items():
-            database.execute(
-                'UPDATE dataset SET "table" = json_object(?, ?) WHERE id = ?', ["checksum", checksum, id]
-            )
-        database.executescript(
-            "ALTER TABLE dataset DROP caveat; ALTER TABLE dataset DROP hub_revision;"
-            "UPDATE alembic_version SET version_num = '0002'"
-        )
+            dataset = Dataset(id=id, name="doubles.csv", source=str(rows_file), status=Status.finished)
+            values = dataset.model_dump(include=set(table.c.keys()))
+            connection.execute(table.insert(), values | {"table": json.dumps({"checksum": checksum})})
+    engine.dispose()
 
     store = Store(home)
 
