@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import BinaryIO, Protocol
 
 from ..data.readers import folders
@@ -36,4 +35,4 @@ def upload_files(store: Store, uploads: Upload | Sequence[Upload]) -> Dataset:
 def _member(name: str, content: BinaryIO) -> folders.Member:
     size = content.seek(0, 2)
     content.seek(0)
-    return folders.Member(name, size, partial(nullcontext, content))
+    return folders.Member(name, size, lambda: nullcontext(content))

@@ -100,9 +100,13 @@ def _walk(root: Path) -> Iterator[Member]:
                 elif entry.is_dir():
                     folders.append(path)
                 elif entry.is_file():
-                    yield Member(name, entry.stat().st_size, partial(path.open, "rb"), path=path)
+                    yield Member(name, entry.stat().st_size, partial(_open, path), path=path)
                 else:
                     yield Member(name, problem="is not an ordinary file.")
+
+
+def _open(path: Path) -> BinaryIO:
+    return path.open("rb")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Making a dataset with a teacher, inside the wizard's Data step: the form, Try five, and the job's page."""
 
 from contextlib import suppress
+from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
@@ -77,7 +78,7 @@ def _trial(store: Store, draft: Draft, source: Dataset) -> Generation | None:
     return None
 
 
-def _feedback(store: Store, draft: Draft, values: dict[str, str]) -> dict[str, object]:
+def _feedback(store: Store, draft: Draft, values: dict[str, str]) -> dict[str, Any]:
     return {
         "values": values,
         "recipients": [(one, one.key_in_use(store)) for one in make_form.recipients(values)],
