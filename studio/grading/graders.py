@@ -21,7 +21,7 @@ Ids = Sequence[list[int]] | None
 
 
 @dataclass(frozen=True)
-class Question:
+class GradedPrompt:
     """What is asked and expected: an `AnsweredRow` before its answers."""
 
     row: int
@@ -51,7 +51,7 @@ class Question:
 
 
 def score_texts(
-    scorer: Scorer, questions: Sequence[Question], texts: Sequence[str], ids: Ids = None, seed: int = 0
+    scorer: Scorer, questions: Sequence[GradedPrompt], texts: Sequence[str], ids: Ids = None, seed: int = 0
 ) -> list[dict[str, Score]]:
     """For each text, every score by name."""
     names = dict.fromkeys(name for question in questions for name in question.columns)
@@ -63,7 +63,7 @@ def score_texts(
 
 
 def reward_answers(
-    questions: Sequence[Question],
+    questions: Sequence[GradedPrompt],
     answers: Sequence[Answer],
     rewards: Sequence[Reward],
     ids: Ids = None,
@@ -77,7 +77,7 @@ def reward_answers(
 
 
 def grade_answers(
-    questions: Sequence[Question],
+    questions: Sequence[GradedPrompt],
     answers: Sequence[Answer],
     graders: Sequence[Reward],
     ids: Ids = None,
@@ -109,7 +109,7 @@ def grade_answers(
 
 def _scores_by(
     grader: Reward,
-    questions: Sequence[Question],
+    questions: Sequence[GradedPrompt],
     answers: Sequence[Answer],
     ids: Ids,
     seed: int,
@@ -132,7 +132,7 @@ def _scores_by(
 
 def preferences(
     judge: Reward,
-    questions: Sequence[Question],
+    questions: Sequence[GradedPrompt],
     base: Sequence[Answer],
     tuned: Sequence[Answer],
     progress: Progress | None = None,
@@ -172,3 +172,6 @@ def add_grades(marking: Marking, graders: Sequence[Reward]) -> None:
     marking.measure, marking.points = "grade", {"grade": totals, **marking.points}
     if models := [marking.judges[grader.name] for grader in deciding if grader.is_judge]:
         marking.decided_by = ", ".join(dict.fromkeys(models))
+
+
+Question = GradedPrompt

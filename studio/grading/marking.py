@@ -27,7 +27,7 @@ CALL_MISTAKES = {
 Points = dict[MeasureName, float | None]
 
 
-class Reference(NamedTuple):
+class Expected(NamedTuple):
     text: str
     # The calls that are due, which may be none. None in data without tools.
     calls: Sequence[Call] | None = None
@@ -69,7 +69,7 @@ class Marking:
 
 
 def mark_answers(
-    references: Sequence[Reference | str],
+    references: Sequence[Expected | str],
     texts: Sequence[str],
     *,
     measure: MeasureName | None = None,
@@ -80,7 +80,7 @@ def mark_answers(
 
     `labels` are known to be the data's labels. `trained` are further answers, in which to look for them.
     """
-    wanted = [Reference(one) if isinstance(one, str) else one for one in references]
+    wanted = [Expected(one) if isinstance(one, str) else one for one in references]
     written = [one.text for one in wanted]
     if measure is None or measure not in SCORERS:
         calls = any(one.calls is not None for one in wanted)
@@ -256,3 +256,6 @@ def _mark_calls(answer: Answer, reference: Reference) -> Points:
             f"Its arguments are wrong{f' in {named(keys)}' if (keys := answer.wrong_fields) else ''}."
         )
     return {"call_match": float(answer.right), "call_name": float(is_named)}
+
+
+Reference = Expected

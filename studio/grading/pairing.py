@@ -11,9 +11,9 @@ from ..recipe.reward import Reward
 from .answers import final_answer, reference_answer
 from .calls import read_calls
 from .conclusion import by_name, conclude, summarise
-from .graders import Progress, Question, add_grades, grade_answers, preferences
+from .graders import GradedPrompt, Progress, add_grades, grade_answers, preferences
 from .intervals import compare
-from .marking import Marking, Reference, compare_markings, mark_answers
+from .marking import Expected, Marking, compare_markings, mark_answers
 
 # Rewording moves one row's chrF by a few points either way.
 ROW_CHRF_POINTS = 5
@@ -57,7 +57,7 @@ class Pairing:
 
 
 def pair_answers(
-    questions: Sequence[Question],
+    questions: Sequence[GradedPrompt],
     base: Sequence[Answer],
     tuned: Sequence[Answer],
     *,
@@ -121,17 +121,17 @@ def write_rows(job_folder: Path, rows: Sequence[AnsweredRow]) -> None:
 
 
 def _marked(
-    questions: Sequence[Question],
+    questions: Sequence[GradedPrompt],
     answers: Sequence[Answer],
     measure: MeasureName | None,
     labels: Sequence[str],
     trained: Sequence[str],
 ) -> Marking:
     # All of the references choose the measure, so that it does not depend on how many there was time for.
-    references = [Reference(question.reference, question.calls) for question in questions]
+    references = [Expected(question.reference, question.calls) for question in questions]
     texts = [answer.text for answer in answers]
     if measure == "reward":
-        references = [Reference(reference_answer(one.text), one.calls) for one in references]
+        references = [Expected(reference_answer(one.text), one.calls) for one in references]
         texts = list(map(final_answer, texts))
     if measure != "reward" or all(reference.text for reference in references):
         chosen = "chrf" if measure == "grade" else measure
@@ -150,7 +150,7 @@ def _compare_by_judge(
 ) -> list[Comparison]:
     try:
         sides = [row.base for row in rows], [row.tuned for row in rows]
-        chosen = preferences(judge, list(map(Question.of, rows)), *sides, progress)
+        chosen = preferences(judge, list(map(GradedPrompt.of, rows)), *sides, progress)
     except TuneloftError as error:
         warnings.append(f"The judge {judge.name} did not compare the pairs. {error}")
         return []

@@ -7,7 +7,7 @@ from loopback_model import LoopbackModel, Raw, completion
 
 from tuneloft.errors import InputError
 from tuneloft.grading.catalog import check_recipe
-from tuneloft.grading.graders import Question
+from tuneloft.grading.graders import GradedPrompt
 from tuneloft.grading.judge import what_is_sent
 from tuneloft.grading.pairing import pair_answers
 from tuneloft.grading.scorer import Scorer
@@ -25,7 +25,7 @@ def own_home(monkeypatch, tmp_path):
 
 
 def graded(graders, base, tuned, reference=PROSE):
-    questions = [Question(row, ASKED, reference, columns={"limit": row}) for row in range(len(base))]
+    questions = [GradedPrompt(row, ASKED, reference, columns={"limit": row}) for row in range(len(base))]
     sides = ([Answer(text=text, stopped=True, score=0, loss=None) for text in side] for side in (base, tuned))
     return pair_answers(
         questions, *sides, graders=list(map(Reward.model_validate, graders)), run_graders=True

@@ -7,8 +7,8 @@ import pytest
 from sklearn import metrics
 
 from tuneloft.grading.calls import calls_as_text
-from tuneloft.grading.graders import Question
-from tuneloft.grading.marking import Reference, compare_markings, mark_answers
+from tuneloft.grading.graders import GradedPrompt
+from tuneloft.grading.marking import Expected, compare_markings, mark_answers
 from tuneloft.grading.pairing import pair_answers, write_rows
 from tuneloft.protocol.verdict import Answer, AnsweredRow, Call, Verdict, answered_rows
 
@@ -21,7 +21,7 @@ def answers(texts):
 
 def paired(references, base, tuned, **options):
     questions = [
-        Question(row, [{"role": "user", "content": "?"}], text) for row, text in enumerate(references)
+        GradedPrompt(row, [{"role": "user", "content": "?"}], text) for row, text in enumerate(references)
     ]
     return pair_answers(questions, answers(base), answers(tuned), **options)
 
@@ -189,7 +189,7 @@ def test_calls_are_scored_wherever_one_is_due_or_made():
     ]
 
     marking = mark_answers(
-        [Reference(calls_as_text(due) or "Hi.", due) for due, _ in turns], [t for _, t in turns]
+        [Expected(calls_as_text(due) or "Hi.", due) for due, _ in turns], [t for _, t in turns]
     )
 
     assert (marking.scores.call_match, marking.scores.call_name) == (2 / 8, 3 / 8)
@@ -206,7 +206,7 @@ def test_calls_are_scored_wherever_one_is_due_or_made():
 
 def test_a_model_is_not_credited_for_the_other_ones_needless_calls():
     due = [Call(name="time", arguments={})]
-    references = [Reference(calls_as_text(due), due), Reference("Hi.", [])] * 20
+    references = [Expected(calls_as_text(due), due), Expected("Hi.", [])] * 20
     always, never = (mark_answers(references, [text] * 40) for text in (calls_as_text(due), "Hi."))
 
     comparison = compare_markings(always, never)[0]

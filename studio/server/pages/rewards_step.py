@@ -9,7 +9,7 @@ from fastapi.responses import Response
 
 from ...errors import InputError, NotFoundError
 from ...grading.catalog import BUILT_INS
-from ...grading.graders import Question
+from ...grading.graders import GradedPrompt
 from ...recipe import Recipe
 from ...service import credentials, evaluations, records
 from ...store import history
@@ -46,7 +46,7 @@ def rewards_step(request: Request, store: TheStore, draft: TheDraft, kind: TheKi
     if dataset is None or dataset.table is None or kind not in (*draft.steps, "graders"):
         return redirect(request, draft.address("data"))
     examples = preview_of(open_table(store, dataset), draft.values, PROMPTS_OFFERED).examples
-    prompts = [Question.of_example(example.row, example.data, {}) for example in examples]
+    prompts = [GradedPrompt.of_example(example.row, example.data, {}) for example in examples]
     # The draft keeps one trial, which may be of the other kind.
     is_of_graders = (draft.tried_on or "").startswith("graders")
     trial = latest_trial(store, draft) if is_of_graders == (kind == "graders") else None

@@ -8,7 +8,7 @@ from ...data.table import TableFolder
 from ...data.tokens.tokenizer import set_up_tokenizer
 from ...errors import InputError
 from ...grading.catalog import check_rewards
-from ...grading.graders import Question, score_texts
+from ...grading.graders import GradedPrompt, score_texts
 from ...grading.scorer import Scorer, weighted_sum
 from ...protocol.job_folder import JobFolder
 from ...protocol.rewards import ScoredText, TrialReport
@@ -27,7 +27,7 @@ def run(spec: TrialSpec, folder: JobFolder) -> TrialReport:
     tried, example, notes = recipe.rewards or recipe.graders, _example_at(spec), list[str]()
     table = TableFolder(spec.table)
     cells = dict.fromkeys(table.table.columns) | (table.cells(example.row) or {})
-    question = Question.of_example(example.row, example.data, cells)
+    question = GradedPrompt.of_example(example.row, example.data, cells)
     ids: list[list[int]] | None
     if spec.kind == "sample":
         if "text" in example.data:

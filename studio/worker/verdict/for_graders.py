@@ -6,7 +6,7 @@ from typing import Any
 
 from ...data.records import Records
 from ...data.table import TableFolder
-from ...grading.graders import Question, grade_answers
+from ...grading.graders import GradedPrompt, grade_answers
 from ...planning.plan import Note
 from ...protocol.verdict import Answer
 from ...recipe import Recipe
@@ -47,10 +47,10 @@ def prepare_graders(recipe: Recipe, data: Path, table: Path) -> list[Note]:
     ]
 
 
-def _first_question(data: Path, columns: dict[int, dict[str, Any]]) -> Question | None:
+def _first_question(data: Path, columns: dict[int, dict[str, Any]]) -> GradedPrompt | None:
     if requests := Records(data / "held_out" / "requests").page(0, 1):
-        return Question.of_example(*requests[0], {})
+        return GradedPrompt.of_example(*requests[0], {})
     with (data / "held_out.jsonl").open("rb") as lines:
         for example in map(json.loads, lines):
-            return Question.of_example(example["row"], example, columns.get(example["row"], {}))
+            return GradedPrompt.of_example(example["row"], example, columns.get(example["row"], {}))
     return None

@@ -19,7 +19,7 @@ from ...data.tokens.encoders import ChatEncoder, Encoded, TokenSequence
 from ...data.tokens.origins import Origins
 from ...data.tokens.token_file import TokenFile
 from ...grading.calls import calls_of, read_calls, tries_to_call
-from ...grading.graders import Question
+from ...grading.graders import GradedPrompt
 from ...grading.json_values import read_json
 from ...protocol.verdict import Call
 from ...recipe import Recipe
@@ -128,9 +128,9 @@ class HeldOut:
             return rows
         return sum(question.position < rows for question in self.questions)
 
-    def for_grading(self) -> list[Question]:
+    def for_grading(self) -> list[GradedPrompt]:
         return [
-            Question(
+            GradedPrompt(
                 *(one.row, one.messages, one.reference, one.turn, one.calls, one.tools),
                 columns=one.request.columns if one.request else self.columns.get(one.row, {}),
             )
