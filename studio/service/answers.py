@@ -16,7 +16,7 @@ from ..data.spreadsheets import without_formula
 from ..data.table import cell_text, texts_in
 from ..errors import ConflictError, NotFoundError
 from ..files import as_text
-from ..grading.graders import Question
+from ..grading.graders import GradedPrompt
 from ..grading.pairing import pair_answers
 from ..protocol.verdict import ANSWERS, Answer, AnsweredRow, Verdict, answered_rows
 from ..store.database import Store
@@ -147,7 +147,7 @@ def _marked(stored: StoredAnswers, by_reward: bool) -> list[AnsweredRow]:
     """Their scores stay as the verdict has them."""
     rows = list(stored)
     # The place stands for the row's number, to find each again after they are sorted.
-    questions = [Question(place, row.messages, row.reference) for place, row in enumerate(rows)]
+    questions = [GradedPrompt(place, row.messages, row.reference) for place, row in enumerate(rows)]
     sides = [row.base for row in rows], [row.tuned for row in rows]
     marked = pair_answers(questions, *sides, measure="reward" if by_reward else None).rows
     for new in marked:

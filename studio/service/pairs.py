@@ -9,7 +9,7 @@ from typing import Self
 
 from ..errors import ConflictError, InputError, NotFoundError
 from ..grading.answers import without_reasoning
-from ..grading.graders import Question
+from ..grading.graders import GradedPrompt
 from ..grading.marking import named
 from ..grading.pairing import pair_answers
 from ..protocol.verdict import Answer, AnsweredRow, MeasureName, Verdict
@@ -119,7 +119,7 @@ def _paired(left: _Side, right: _Side) -> PairedAnswers:
     for one, other in pairs:
         is_corrected = _expected(one) != _expected(other)
         corrected += is_corrected
-        questions.append(Question.of(one if later is left else other))
+        questions.append(GradedPrompt.of(one if later is left else other))
         before.append(_with_graders(one.tuned, kept, is_corrected))
         after.append(_with_graders(other.tuned, kept, is_corrected))
 

@@ -8,7 +8,7 @@ from loopback_model import LoopbackModel, Raw, completion
 
 from tuneloft.errors import InputError
 from tuneloft.grading.calls import calls_as_text
-from tuneloft.grading.graders import Question
+from tuneloft.grading.graders import GradedPrompt
 from tuneloft.home import Home
 from tuneloft.protocol.verdict import Call
 from tuneloft.queue import launcher
@@ -125,7 +125,7 @@ def test_tools_are_offered_and_calls_are_marked(store, work):
         {"role": "user", "content": "And Rome?"},
     ]
     due = [Call(name="weather", arguments={"city": "Rome"})]
-    run = answered_run(store, "small", [(Question(1, turns, calls_as_text(due), 2, due, tools), "Sunny")])
+    run = answered_run(store, "small", [(GradedPrompt(1, turns, calls_as_text(due), 2, due, tools), "Sunny")])
     made = {"id": "x", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Rome"}'}}
 
     with LoopbackModel(lambda _: completion(None, tool_calls=[made])) as server:

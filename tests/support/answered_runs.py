@@ -4,7 +4,7 @@ import json
 
 from stand_ins import scripted
 
-from tuneloft.grading.graders import Question
+from tuneloft.grading.graders import GradedPrompt
 from tuneloft.grading.pairing import pair_answers, write_rows
 from tuneloft.protocol.verdict import Answer
 from tuneloft.recipe import parse_recipe
@@ -19,7 +19,7 @@ def said(text, **more):
 
 def asked(row, prompt, reference, system=None):
     turns = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
-    return Question(row, turns, reference)
+    return GradedPrompt(row, turns, reference)
 
 
 def tickets(wrong=(), count=30, first_row=1, **more):

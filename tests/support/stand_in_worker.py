@@ -207,7 +207,7 @@ def export(source, script):
 
 
 match spec:
-    case specs.ImportSpec() | specs.TrialSpec(kind="try"):
+    case specs.ImportSpec() | specs.GenerateSpec() | specs.TrialSpec(kind="try"):
         runpy.run_module("tuneloft.worker", run_name="__main__")
     case specs.ChatSpec():
         runpy.run_path(str(Path(__file__).with_name("stand_in_chat.py")))

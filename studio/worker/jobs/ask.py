@@ -16,7 +16,7 @@ from ...data.table import cell_text
 from ...endpoints import Endpoint, EndpointClient, Reply, RequestRefusedError, key_for
 from ...errors import InputError, TuneloftError
 from ...grading.calls import calls_as_text, calls_of
-from ...grading.graders import Question, reward_answers
+from ...grading.graders import GradedPrompt, reward_answers
 from ...grading.pairing import pair_answers, write_rows
 from ...protocol.job_folder import JobFolder
 from ...protocol.outside import GIVEN_ANSWERS, GIVEN_VERDICT
@@ -44,7 +44,7 @@ def run(spec: AskSpec, folder: JobFolder) -> Verdict:
     replies, problems = _ask_all(endpoint, spec.outside.prompt, chosen, folder.path / REPLIES, progress)
 
     answered = [chosen[place] for place in sorted(replies)]
-    questions, ours = list(map(Question.of, answered)), [row.tuned for row in answered]
+    questions, ours = list(map(GradedPrompt.of, answered)), [row.tuned for row in answered]
     theirs = [_as_answer(replies[place]) for place in sorted(replies)]
     if given.measure == "reward":
         reward_answers(questions, theirs, spec.recipe.rewards, seed=spec.recipe.seed)
