@@ -26,6 +26,8 @@ def generate(spec: Path, out: Path | None, trial: bool, fresh: bool, as_json: bo
     job = generating.start_generation(store, settings, trial, fresh, _key_to_lend(store, settings))
     if endpoint := settings.teacher.endpoint:
         remark(f"The text of {job.dataset_name} goes to {endpoint.host}.", "bold")
+    for judge in (grader for grader in settings.graders if grader.url):
+        remark(f"The prompts and their answers go to the judge at {judge.url}.", "bold")
     job = wait_for(store, job, stop=lambda: generating.stop_generation(store, job.id))
     source = records.get(store, Dataset, job.dataset_id)
     for note in source.table.notes if source.table else ():

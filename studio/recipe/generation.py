@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -131,7 +132,11 @@ class GenerationSettings(BaseModel):
         None, ge=1, le=10**15, title="Stop at this many tokens", description="Those sent and those written."
     )
     concurrency: int | None = Field(
-        None, ge=1, le=256, title="Requests at once", description="8 to an address, and 32 to a local model."
+        None,
+        ge=1,
+        le=256,
+        title="Requests at once",
+        description="8 to an address, or 32 to a model on a GPU.",
     )
     timeout: float = Field(300, gt=0, le=86_400, title="Seconds to wait for a reply")
 
@@ -153,7 +158,9 @@ class GenerationSettings(BaseModel):
     def _from_text(cls, schema: object) -> object:
         try:
             schema = json.loads(schema) if isinstance(schema, str) else schema
-            text = json.dumps(schema, allow_nan=False)
+            # Piece by piece: YAML's aliases can make a few lines stand for gigabytes.
+            pieces = json.JSONEncoder(allow_nan=False, ensure_ascii=False).iterencode(schema)
+            text = "".join(islice(pieces, MAX_SCHEMA_CHARACTERS + 1)).encode().decode()
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"This is not JSON ({error})") from None
         if len(text) > MAX_SCHEMA_CHARACTERS:
@@ -218,6 +225,18 @@ def _conflicts(settings: GenerationSettings) -> dict[str, str]:
     return problems
 
 
+class _SchemaLoader(yaml.SafeLoader):
+    """With JSON's types alone: YAML would make false of the label `no`."""
+
+    def construct_word(self, node: Any) -> bool | str:
+        text = str(node.value)
+        return {"true": True, "false": False}.get(text.lower(), text)
+
+
+for _kind in ("bool", "timestamp"):
+    _SchemaLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _SchemaLoader.construct_word)
+
+
 def read_generation(path: Path) -> GenerationSettings:
     """Paths are looked for beside the file, then in the working directory."""
 
@@ -229,7 +248,7 @@ def read_generation(path: Path) -> GenerationSettings:
     values = read_settings(path)
     if isinstance(values.get("json_schema"), dict):
         # Other values stay text until their field gives them a type. A schema's have no field.
-        values["json_schema"] = yaml.safe_load(path.read_bytes())["json_schema"]
+        values["json_schema"] = yaml.load(path.read_bytes(), _SchemaLoader)["json_schema"]
     settings = parse_generation(values)
     teacher = settings.teacher if settings.teacher.url else Teacher(model=find(settings.teacher.model))
     return settings.model_copy(update={"source": find(settings.source), "teacher": teacher})

@@ -168,6 +168,18 @@ def test_a_schema_reads_no_other_file(queue, tmp_path):
         generating.start_generation(queue.store, parse_generation(values))
 
 
+def test_a_schema_in_yaml_keeps_its_words_and_has_a_limit(tmp_path):
+    spec, start = tmp_path / "spec.yaml", "source: a\nmake: answers\nteacher: some/model\njson_schema:\n"
+    spec.write_text(start + "  enum: [yes, no, true, 3, 2024-01-01]")
+    assert read_generation(spec).json_schema == {"enum": ["yes", "no", True, 3, "2024-01-01"]}
+
+    spec.write_text(
+        start + "  a0: &a0 [x]\n" + "".join(f"  a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+    )
+    with pytest.raises(RecipeError, match="over the limit"):
+        read_generation(spec)
+
+
 def test_the_command_does_not_write_over_its_source(tuneloft, tmp_path):
     source = write_rows(tmp_path / "asked.jsonl", prompts(1))
     spec = write_spec(tmp_path, {"source": source.name, "make": "answers", "teacher": "some/model"})

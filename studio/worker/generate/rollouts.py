@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 from ...data.records import Records
-from ...grading.graders import Question, score_texts
+from ...grading.graders import GradedPrompt, score_texts
 from ...grading.scorer import Scorer
 from ...protocol.rewards import SourcePrompt
 from ...recipe.reward import Score
@@ -29,7 +29,9 @@ def judge_answers(
     scorer: Scorer, requests: Sequence[Request], texts: list[str], ids: list[list[int]] | None, seed: int
 ) -> list[dict[str, Score]]:
     """For each answer, every reward's score by name."""
-    questions = [Question(one.row, one.messages, one.answer or "", columns=one.columns) for one in requests]
+    questions = [
+        GradedPrompt(one.row, one.messages, one.answer or "", columns=one.columns) for one in requests
+    ]
     return score_texts(scorer, questions, texts, ids, seed)
 
 

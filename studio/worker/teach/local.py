@@ -1,8 +1,9 @@
 """A teacher on this machine: a finished run, a Hub model or a folder, through the generator."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ from .journal import Journal, JournalEntry, Key
 TOO_LARGE = (
     "The GPU ran out of memory. Choose a smaller teacher or fewer max_tokens, or serve it at an address."
 )
+# A process that runs out of RAM is killed, and cannot try again with less.
+CPU_BATCH = 8
 
 
 class LocalWriter:
@@ -48,7 +51,11 @@ class LocalWriter:
         self._spec, self._schema, self._journal = spec, schema, journal
         self._tell, self._progress = tell, progress
         self._asked: dict[Key, Topic] = {}
+        self._unanswered: dict[Key, list[int]] = {}
+        self._writing: Iterator[list[Key]] = iter(())
         self._batch = spec.settings.at_once
+        if not (torch.cuda.is_available() or spec.settings.concurrency):
+            self._batch = CPU_BATCH
         self._is_loaded = False
         self._system: str | None = None
 
@@ -60,20 +67,24 @@ class LocalWriter:
         if not self._is_loaded:
             self._load()
         asked, self._asked = self._asked, {}
-        prompts = {key: self._prompt(topic) for key, topic in asked.items()}
-        usable = {key: ids for key, ids in prompts.items() if not isinstance(ids, Drop)}
+        refused: dict[Key, Drop | None] = {}
+        for key, topic in asked.items():
+            if isinstance(prompt := self._prompt(topic), Drop):
+                refused[key] = prompt
+            else:
+                self._unanswered[key] = prompt
+        return refused or dict.fromkeys(retry_with_less(self._go_on, self._halve_the_batch))
 
-        def write_some() -> None:
-            self._write(dict([one for one in usable.items() if one[0] not in self._journal][: self._batch]))
-
-        while not all(key in self._journal for key in usable):
-            retry_with_less(write_some, self._halve_the_batch)
-        return {key: ids if isinstance(ids, Drop) else None for key, ids in prompts.items()}
+    def _go_on(self) -> list[Key]:
+        """With the batch under way, or else a new one, until some replies have ended."""
+        while not (ended := next(self._writing, None)):
+            self._writing = self._write(dict(islice(self._unanswered.items(), self._batch)))
+        return ended
 
     def _halve_the_batch(self) -> bool:
-        self._batch //= 2
+        self._batch = min(self._batch, len(self._unanswered)) // 2
         if self._batch:
-            self._tell(f"The GPU ran out of memory, so the teacher writes {self._batch} replies at once.")
+            self._tell(f"The GPU ran out of memory, so the teacher's batch is now {self._batch}.")
         return self._batch > 0
 
     def _load(self) -> None:
@@ -137,7 +148,7 @@ class LocalWriter:
             )
         return ids
 
-    def _write(self, batch: dict[Key, list[int]]) -> None:
+    def _write(self, batch: dict[Key, list[int]]) -> Iterator[list[Key]]:
         settings, generator, asked_at = self._spec.settings, self._generator, time.time()
         limit = min(settings.max_tokens, self._context - max(map(len, batch.values())))
         # A prompt that nearly fills the context goes first, so that it cuts no other's reply short.
@@ -155,9 +166,12 @@ class LocalWriter:
                     answers[place].append(token)
                     if token in generator.stop_ids or len(answers[place]) == limit:
                         self._keep(keys[place], prompts[place], answers[place], asked_at)
+                if ended := [keys[place] for place in tokens if keys[place] not in self._unanswered]:
+                    yield ended
 
     def _keep(self, key: Key, prompt: list[int], answer: list[int], asked_at: float) -> None:
         stops = self._generator.stop_ids
+        del self._unanswered[key]
         reply = Reply(
             text=text_of(self._tokenizer, answer, stops),
             cut_off=answer[-1] not in stops,

@@ -28,8 +28,8 @@ CITY = {
 }
 
 
-def run_here(job, spec):
-    ending = in_process(run_job, job.folder.path, spec, {})
+def run_here(job, spec, change=None):
+    ending = in_process(run_job, job.folder.path, spec, {}, change)
     assert "result" in ending, ending
     return ending["result"]
 
@@ -44,11 +44,27 @@ def test_a_local_smollm2_answers_and_stops(tmp_path, smol):
     assert [(one["cause"], one["row"]) for one in report["dropped"]] == [("refused", 3)]
 
 
-def test_a_local_smollm2_is_held_to_a_schema(tmp_path, smol):
+def fit_one_prompt_only():
+    import torch
+
+    from tuneloft.worker.generate.generator import Generator
+
+    stream = Generator.stream
+
+    def cramped(self, prompts, *rest):
+        if len(prompts) > 1:
+            raise torch.OutOfMemoryError
+        return stream(self, prompts, *rest)
+
+    Generator.stream = cramped
+
+
+def test_a_local_smollm2_is_held_to_a_schema_and_makes_do_with_little_memory(tmp_path, smol):
     job = Writing(tmp_path, CAPITALS)
 
-    run_here(job, job.spec(str(smol), temperature=0, max_tokens=20, json_schema=CITY))
+    run_here(job, job.spec(str(smol), temperature=0, max_tokens=20, json_schema=CITY), fit_one_prompt_only)
 
+    assert job.notes == ["The GPU ran out of memory, so the teacher's batch is now 1."]
     assert [answer for _, answer in exchanges(job.rows)] == ['{"capital": "Paris"}', '{"capital": "Rome"}']
 
 
