@@ -15,9 +15,11 @@ CONFIG = """
 [parameters]
 "query.wait" = false
 "body.dataset" = "DATASET"
-"body.source" = "DATASET"
-# No made-up address is ever asked.
-"body.teacher" = "nobody"
+
+# A made-up address would really be asked.
+[[operations]]
+include-name = "POST /api/generations"
+enabled = false
 
 [[operations]]
 include-path = ["/api/chat", "/v1/chat/completions"]
