@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, UploadFile
 from fastapi.responses import Response
 
 from ...data.table import TableFolder
-from ...service import datasets, editing, records, uploads, versions
+from ...service import datasets, editing, generating, records, uploads, versions
 from ...store.database import Store, table_folder
 from ...store.tables import Dataset
 from ..dependencies import Count, TheStore
@@ -19,9 +19,9 @@ def open_table(store: Store, dataset: Dataset) -> TableFolder:
 
 @router.get("")
 def list_datasets(request: Request, store: TheStore) -> Response:
-    return render(
-        request, "datasets/list.html", datasets=versions.newest_of_each(datasets.list_datasets(store))
-    )
+    newest = versions.newest_of_each(datasets.list_datasets(store))
+    jobs = generating.list_generations(store)
+    return render(request, "datasets/list.html", datasets=newest, generations=jobs)
 
 
 @router.post("")
