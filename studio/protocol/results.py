@@ -60,6 +60,7 @@ class Checked(BaseModel):
     checks: list[Check]
     # Why the export could not be run here. Those checks are then left out, and none has failed for it.
     unchecked: str | None = None
+    notes: list[str] = []
 
 
 class ExportReport(BaseModel):

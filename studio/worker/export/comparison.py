@@ -11,6 +11,8 @@ ROUNDING_GAP: dict[Quantisation, float] = {"f16": 0.15, "Q8_0": 0.3, "Q4_K_M": 1
 # or this share of what training changed.
 SHARE_OF_CHANGE = 0.25
 
+MATCHES, DIFFERS = "Matches the trained model", "Differs from the base model"
+
 LogProbabilities = NDArray[np.float64]
 
 
@@ -24,7 +26,7 @@ def compare(
     gap, change = np.abs(exported - trained).mean(), np.abs(trained - base).mean()
     allowed = max(ROUNDING_GAP[quantisation], SHARE_OF_CHANGE * change)
     matches = Check(
-        name="Matches the trained model",
+        name=MATCHES,
         passed=bool(gap <= allowed),
         detail=f"Log-probabilities differ by {gap:.3f} on average; the limit is {allowed:.3f}.",
     )
@@ -37,4 +39,4 @@ def compare(
         share = np.vdot(exported - base, trained - base) / np.vdot(trained - base, trained - base)
         passed = bool(share > 0.5)
         detail = f"It lies {share:.0%} of the way from the base to the trained model."
-    return [matches, Check(name="Differs from the base model", passed=passed, detail=detail)]
+    return [matches, Check(name=DIFFERS, passed=passed, detail=detail)]

@@ -26,24 +26,30 @@ INDEX_FILE = "model.safetensors.index.json"
 SHARD_BYTES = 2 * 2**30
 
 
-def merge(adapter: Path, base: Path, manifest: Manifest, out: Path, progress: Progress) -> None:
+def merge(
+    adapter: Path, base: Path, manifest: Manifest, out: Path, progress: Progress, in_32_bits: bool = False
+) -> None:
     """The files keep the base's keys and layout. What it stores quantised comes out in 16 bits."""
     _, outline = Weights.of(manifest, base, adapter).outline()
     files, device = WeightFiles(base), training_device()
     groups = {next(iter(group.sources)): group for group in weight_groups(files, outline)}
     changes, done = _Changes(adapter, manifest, outline), itertools.count()
 
+    stored, width = (_widened, 2) if in_32_bits else (_narrowed, 1)
+
     def merged(group: WeightGroup) -> dict[str, Tensor]:
         progress("Merging", next(done), len(groups))
         if group.name is None or not (group.converter or changes.touch(group.name)):
-            return {key: _narrowed(files.read(key)) for key in group.sources}
+            return {key: stored(files.read(key)) for key in group.sources}
         is_rounded = any(map(files.four_bit_type, group.sources))
         loaded = group.load(files, outline, device)
+        if in_32_bits:
+            loaded = {name: weight.float() for name, weight in loaded.items()}
         changed = {name: changes.apply(name, weight, is_rounded) for name, weight in loaded.items()}
-        return {key: _narrowed(weight) for key, weight in group.as_stored(changed, outline).items()}
+        return {key: stored(weight) for key, weight in group.as_stored(changed, outline).items()}
 
     split = split_state_dict_into_shards_factory(
-        {key: sum(map(files.bytes_in_16_bits, group.sources)) for key, group in groups.items()},
+        {key: width * sum(map(files.bytes_in_16_bits, group.sources)) for key, group in groups.items()},
         get_storage_size=int,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
@@ -68,6 +74,11 @@ def merge(adapter: Path, base: Path, manifest: Manifest, out: Path, progress: Pr
 def _narrowed(weight: Tensor) -> Tensor:
     dtype = torch.bfloat16 if weight.dtype == torch.float32 else weight.dtype
     # A copy, since the experts of one stack would share their memory.
+    return weight.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _widened(weight: Tensor) -> Tensor:
+    dtype = torch.float32 if weight.is_floating_point() else weight.dtype
     return weight.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -22,7 +22,12 @@ MODEL_FILES = (WEIGHTS, "model.safetensors.index.json")
 
 
 def write_export(
-    source: Path, base: Path | None, format: ExportFormat, out: Path, progress: Progress
+    source: Path,
+    base: Path | None,
+    format: ExportFormat,
+    out: Path,
+    progress: Progress,
+    in_32_bits: bool = False,
 ) -> None:
     manifest = Manifest.load(source)
     wanted = (*TOKENIZER_FILES, *BASE_FILES, *(ADAPTER_FILES if format == "adapter" else MODEL_FILES))
@@ -36,8 +41,8 @@ def write_export(
             config.update(base_model_name_or_path=manifest.base.name, revision=manifest.base.commit)
     else:
         if base is not None:
-            _merge_into(out, source, base, manifest, progress)
-        _fit_configs(out, manifest)
+            _merge_into(out, source, base, manifest, progress, in_32_bits)
+        _fit_configs(out, manifest, in_32_bits)
     (out / "README.md").write_text(model_card(manifest, format, sees=_sees(out)), encoding="utf-8")
 
 
@@ -49,25 +54,29 @@ def _sees(export: Path) -> bool:
         return any(re.search(r"\.model\.(language|text)_model\.layers\.", name) for name in saved.keys())  # noqa: SIM118
 
 
-def _merge_into(out: Path, adapter: Path, base: Path, manifest: Manifest, progress: Progress) -> None:
+def _merge_into(
+    out: Path, adapter: Path, base: Path, manifest: Manifest, progress: Progress, in_32_bits: bool
+) -> None:
     from .merging import merge  # Imports torch, which the other exports do without.
 
-    merge(adapter, base, manifest, out, progress)
+    merge(adapter, base, manifest, out, progress, in_32_bits)
     for path in (path for pattern in BASE_FILES for path in base.glob(pattern)):
         shutil.copyfile(path, out / path.name)
 
 
-def _fit_configs(out: Path, manifest: Manifest) -> None:
+def _fit_configs(out: Path, manifest: Manifest, in_32_bits: bool) -> None:
     with editing(out / "config.json") as config:
         text = config.get("text_config", config)
         if text.get("vocab_size_per_layer_input") and text.get("vocab_size") != manifest.vocabulary_size:
             text["vocab_size_per_layer_input"] = manifest.vocabulary_size
         text["vocab_size"] = manifest.vocabulary_size
+        if in_32_bits:
+            config.setdefault("dtype", "float32")
         for part in (config, text):
             part.pop("_name_or_path", None)
             part.pop("quantization_config", None)
             for key in {"dtype", "torch_dtype"} & part.keys():
-                part[key] = "bfloat16" if part[key] == "float32" else part[key]
+                part[key] = "float32" if in_32_bits else "bfloat16" if part[key] == "float32" else part[key]
             if part.get("use_cache") is False:  # Training turns it off.
                 part["use_cache"] = True
         stops = config.get("eos_token_id")

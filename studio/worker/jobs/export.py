@@ -17,6 +17,7 @@ from ...protocol.manifest import Manifest
 from ...protocol.results import REPORT_FILE, UNCHECKED_STATUS, Check, Checked, ExportReport
 from ...protocol.specs import ExportFormat, ExportSpec, Progress
 from ...units import size
+from ..export.comparison import DIFFERS, MATCHES
 from ..export.llama_server import ServerKilled
 from ..export.model_card import model_card
 from ..export.support import supported_exports
@@ -49,7 +50,7 @@ def run(spec: ExportSpec, folder: JobFolder) -> ExportReport:
         size_bytes=bytes_in(out),
         quantisation=spec.quantisation if spec.format == "gguf" else None,
         step=manifest.step,
-        notes=_notes(manifest, spec.format),
+        notes=_notes(manifest, spec.format) + checked.notes,
     )
     write_whole(folder.path / REPORT_FILE, report)
     return report
@@ -83,7 +84,26 @@ def _export_whole(spec: ExportSpec, manifest: Manifest, folder: JobFolder, work:
     if spec.format == "gguf":
         return _export_gguf(spec, base, work, out, progress)
     write_export(spec.source, base, spec.format, out, progress)
-    return _check_in_a_fresh_process(spec, base, folder, work)
+    checked = _check_in_a_fresh_process(spec, base, folder, work)
+    failed = {check.name for check in checked.checks if not check.passed}
+    # A run in 16 bits is checked in 16, where wider files would change nothing.
+    if base and failed and failed <= {MATCHES, DIFFERS} and manifest.plain_precision == "fp32":
+        return _merge_in_32_bits(spec, base, folder, work)
+    return checked
+
+
+def _merge_in_32_bits(spec: ExportSpec, base: Path, folder: JobFolder, work: Path) -> Checked:
+    """16 bits round away much of what a short run has changed."""
+    shutil.rmtree(folder.result)
+    folder.result.mkdir()
+    _require_disk(2 * _bytes_in_16_bits(base), folder.result)
+    write_export(spec.source, base, "merged", folder.result, progress_reporter(folder), in_32_bits=True)
+    checked = _check_in_a_fresh_process(spec, base, folder, work)
+    checked.notes.append(
+        "Merged in 16 bits, it did not match the trained model: rounding hides a small change. So it is "
+        "stored in 32 bits, at twice the size. Load it in 32 bits too, as transformers does by default."
+    )
+    return checked
 
 
 def _bytes_in_16_bits(model: Path) -> int:

@@ -10,6 +10,9 @@ import worker_jobs
 from safetensors import safe_open
 from worker_jobs import Job
 
+from tuneloft.protocol.job_folder import JobFolder
+from tuneloft.protocol.specs import ExportSpec
+
 
 @pytest.mark.parametrize(
     ("family", "settings"),
@@ -68,3 +71,25 @@ def test_the_lines_in_the_model_card_run(tmp_path, trained):
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path / "out", text=True)
 
     assert "Hello<|im_end|>\n<|im_start|>assistant\n" in printed
+
+
+def export_where_16_bits_fail(source, folder):
+    """A tiny model's rounding passes the usual limit, so the checks run here, under a stricter one."""
+    from tuneloft.worker.export import comparison, verifying
+    from tuneloft.worker.jobs import export
+
+    comparison.ROUNDING_GAP["f16"], comparison.SHARE_OF_CHANGE = 1e-4, 0
+    export._check_in_a_fresh_process = lambda spec, base, job, _: verifying.check(
+        source, base, job.result, False
+    )
+    return export.run(ExportSpec(source=source, format="merged"), JobFolder(folder))
+
+
+@pytest.mark.skipif(worker_jobs.ON_GPU, reason="a GPU computes in 16 bits")
+def test_a_change_that_16_bits_round_away_is_merged_in_32(tmp_path, trained):
+    report = worker_jobs.in_process(export_where_16_bits_fail, trained.folder.result, tmp_path)
+
+    assert report.verified and "stored in 32 bits" in report.notes[-1]
+    assert json.loads((tmp_path / "result" / "config.json").read_text())["dtype"] == "float32"
+    with safe_open(tmp_path / "result" / "model.safetensors", "np") as weights:
+        assert {weights.get_slice(key).get_dtype() for key in weights.keys()} == {"F32"}  # noqa: SIM118
