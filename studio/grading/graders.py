@@ -172,6 +172,3 @@ def add_grades(marking: Marking, graders: Sequence[Reward]) -> None:
     marking.measure, marking.points = "grade", {"grade": totals, **marking.points}
     if models := [marking.judges[grader.name] for grader in deciding if grader.is_judge]:
         marking.decided_by = ", ".join(dict.fromkeys(models))
-
-
-Question = GradedPrompt

@@ -229,7 +229,7 @@ def _field_shares(answers: Sequence[Answer], references: Sequence[str]) -> dict[
     return {key: (rows[key] - wrong[key]) / rows[key] for key in common if rows[key]}
 
 
-def _mark_calls(answer: Answer, reference: Reference) -> Points:
+def _mark_calls(answer: Answer, reference: Expected) -> Points:
     given, printed = read_calls(answer.text), read_calls(reference.text)
     due = reference.calls or printed or []
     answer.calls = given or []
@@ -256,6 +256,3 @@ def _mark_calls(answer: Answer, reference: Reference) -> Points:
             f"Its arguments are wrong{f' in {named(keys)}' if (keys := answer.wrong_fields) else ''}."
         )
     return {"call_match": float(answer.right), "call_name": float(is_named)}
-
-
-Reference = Expected
