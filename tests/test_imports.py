@@ -41,6 +41,8 @@ def imported_by(path):
             names = [f"{module}.{alias.name}" for alias in node.names]
         else:
             continue
+        # The standard library has a `queue` too.
+        names = [name for name in names if name.partition(".")[0] not in sys.stdlib_module_names]
         parts |= {name.removeprefix("tuneloft.").partition(".")[0] for name in names}
     return parts
 
