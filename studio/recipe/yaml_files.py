@@ -36,7 +36,7 @@ def read_yaml(text: str | bytes) -> Any:
     return yaml.load(text, _Loader)
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, needs: str = "`model: ...` and `dataset: ...`") -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise InputError(f"{path} is over 1 MB, too large for a recipe. Name the data under `dataset:`.")
@@ -46,9 +46,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{path} is not valid YAML: {error}\nCorrect that line, in UTF-8.") from None
     if not isinstance(values, dict):
-        raise InputError(
-            f"{path} holds no settings. A recipe needs the lines `model: ...` and `dataset: ...`."
-        )
+        raise InputError(f"{path} holds no settings. It needs the lines {needs}.")
     return values
 
 
