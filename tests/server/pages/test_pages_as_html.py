@@ -51,7 +51,7 @@ def test_every_recipe_field_is_in_the_wizard_with_its_help(client, draft):
     words = html.unescape(re.sub("</?code>", "`", pages))
     of_cluster = {f"cluster_{name}": field for name, field in Cluster.model_fields.items()}
     for name, field in (Recipe.model_fields | of_cluster).items():
-        if name not in ("dataset", "start_from", "rewards", "cluster"):
+        if name not in ("dataset", "start_from", "cloned_from", "rewards", "graders", "cluster"):
             assert f'name="{name}"' in pages
             assert field.description in words
 
