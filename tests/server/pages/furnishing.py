@@ -82,6 +82,7 @@ def furnish(studio, prefix=""):
         **{name: f"/runs/{run}/{name}" for name in ("answers", "score")},
         "runs": "/",
         "dataset": f"/datasets/{dataset}",
+        "row-editor": f"/datasets/{dataset}/rows/new",
         "run": f"/runs/{run}",
         "failed-run": f"/runs/{failed}",
         "grpo-run": f"/runs/{grpo}",

@@ -127,7 +127,10 @@ def test_datasets_and_sweeps_of_one_name_are_told_apart(studio):
 
     assert all(f"({sweep.step})" in Tab.at(studio.client, "/").text() for sweep in sweeps)
     for page in (drafts[0].go("source"), drafts[0].go("settings")):
-        assert len(set(re.findall(r"same\.csv \(\w+\)", page.text()))) == 2
+        assert set(re.findall(r"same\.csv(?:, version \d)?", page.text())) == {
+            "same.csv",
+            "same.csv, version 2",
+        }
 
 
 def test_a_link_with_a_deleted_run_says_so_and_shows_no_other_in_its_place(studio, run):
