@@ -135,7 +135,7 @@ def test_the_teachers_and_the_judges_hosts_are_named_as_they_are_typed(studio):
         ({"url": ""}, "url", "starts with http"),
         ({"served_model": " "}, "served_model", "model's name"),
         ({"teacher": "local", "local_model": "no such thing"}, "teacher", "no run, folder or Hub id"),
-        ({"teacher": "run"}, "run", "finished run"),
+        ({"teacher": "run", "run": ""}, "run", "finished run"),
         ({"json_schema": "{"}, "json_schema", "not JSON"),
         ({"keep": "pairs"}, "keep", "needs graders"),
         ({"use-regex": "on"}, "graders", "needs a pattern"),
