@@ -1,9 +1,10 @@
 """Kahneman-Tversky optimisation: answers with a thumbs-up are made likelier, and the others less likely."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
-from .base import GENTLE_ADAPTER_RATES, GENTLE_FULL_RATES, Task, TaskMetric
+from .base import GENTLE_ADAPTER_RATES, GENTLE_FULL_RATES, LOSS, Task, TaskMetric
 
 if TYPE_CHECKING:
     from ..recipe import Recipe
@@ -72,6 +73,10 @@ class Kto(Task):
                 "leave it empty."
             )
 
+    def charts(self, recipe: "Recipe") -> list[Sequence[TaskMetric]]:
+        """In twos: a reading with its held-out figure needs the width."""
+        return [[LOSS], self.metrics[:2], self.metrics[2:4], self.metrics[4:]]
+
     def batch_size(self, recipe: "Recipe", examples: int) -> tuple[int, str]:
         size, reason = super().batch_size(recipe, examples)
         if recipe.batch_size or size >= min(8, examples):
@@ -95,8 +100,8 @@ def describe_balance(good: int, bad: int) -> str:
     counts = f"{good:,} thumbs up and {bad:,} thumbs down"
     if not bad:
         return (
-            f"The data is one-sided, with {counts}, so KTO has nothing to steer away from. `task: sft` "
-            "learns good answers faster. Otherwise add rows that are marked as bad."
+            f"The data is one-sided, with {counts}, so KTO has nothing to steer away from. Add rows "
+            "that are marked as bad, or set `task: sft`, which learns good answers directly."
         )
     if not good:
         return (

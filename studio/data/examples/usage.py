@@ -78,7 +78,7 @@ class ColumnUsage:
         notes = [
             f'The column "{column}" marks answers as good or bad. Only the good ones are trained, which '
             f"leaves out {self.marked_bad.rows(column)}. "
-            + "KTO (`task: kto`) learns from the bad ones too. " * is_thumb_name(column)
+            + "KTO learns from the bad ones too: set `task: kto`. " * is_thumb_name(column)
             + "If the column means something else, rename it."
             for column in self.marked_bad.counts
         ]

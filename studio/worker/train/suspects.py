@@ -160,6 +160,10 @@ class SuspectSearch:
         kinds = {"feedback": "training rows with a thumbs-up", "preference": "training pairs' chosen answers"}
         what = kinds.get(self._inputs.task.example_kind, "training rows")
         mixed = "" if table["own"].all() else " Rows that were mixed in from other datasets were not."
+        if not rows:
+            return f"There are no {what} to score."
+        if not scored:
+            return f"None of the {rows:,} {what} was scored: {why}."
         if scored == rows:
             return f"All {rows:,} {what} were scored.{mixed}"
         return f"{scored:,} of the {rows:,} {what}, drawn at random, were scored: {why}.{mixed}"

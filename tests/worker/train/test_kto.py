@@ -5,7 +5,7 @@ import math
 
 import pytest
 import worker_jobs
-from worker_jobs import CLOSE, COUNTING, Job, evaluate, in_process
+from worker_jobs import CLOSE, COUNTING, ON_GPU, Job, evaluate, in_process
 
 from tuneloft.protocol.suspects import SUSPECTS, Suspects
 from tuneloft.protocol.verdict import answered_rows
@@ -82,6 +82,18 @@ def test_it_learns_resumes_is_judged_and_exports(tmp_path, tiny_model):
     again = evaluate(job.folder.result, tmp_path / "bad.jsonl", tmp_path / "again")["finished"][0]["result"]
     assert (again["tuned"]["preference_accuracy"], again["tuned"]["loss"], again["answered"]) == (1, None, 0)
     assert any("Every row here has a thumbs-down" in warning for warning in again["warnings"])
+
+
+@pytest.mark.slow
+def test_two_ranks_take_the_steps_of_one(tmp_path, tiny_model):
+    settings = {"rows": THUMBS, "task": "kto", "max_steps": 2, "learning_rate": 0.002, "holdout": 0}
+    alone = Job(tmp_path / "alone", tiny_model, **settings).train()
+    ranks = {"parallelism": "ddp", "processes": 1 if ON_GPU else 2}
+    shared = Job(tmp_path / "shared", tiny_model, **settings, **ranks).train()
+
+    for name in ("loss", "grad_norm", "kl"):
+        assert shared.curve(name) == pytest.approx(alone.curve(name), rel=10 * CLOSE, abs=10 * CLOSE), name
+    assert (shared.folder.path / SUSPECTS).exists()
 
 
 def test_one_sided_data_trains_with_a_warning(tmp_path, tiny_model):
