@@ -18,7 +18,7 @@ _WORDING: dict[FindingKind, tuple[str, str]] = {
     ),
     "thumbs_down": (
         "Answers that are marked as bad",
-        "They are skipped, so only the good ones are learnt. KTO (`task: kto`) also learns to avoid these.",
+        "They are skipped, so only the good ones are learnt. KTO also learns to avoid these.",
     ),
     "refused": (
         "Rows that the chat template refuses",
