@@ -90,8 +90,8 @@ def hosts_in(entries: list[Entry]) -> dict[str, str]:
     for key, entry in by_key(entries).items():
         if "rubric" in entry:
             try:
-                judge = Reward(name=entry["name"].strip(), url=entry.get("url", ""), model="any")
-                [hosts[key]] = what_is_sent([judge])
+                judge = {"name": entry["name"].strip(), "url": entry.get("url", ""), "model": "any"}
+                [hosts[key]] = what_is_sent([Reward.model_validate(judge)])
             except (InputError, ValidationError):
                 hosts[key] = ""
     return hosts
