@@ -34,6 +34,7 @@ _NOT_DATA = {
 }
 # One with entries, and an empty one.
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_OFFICE_PART = "[Content_Types].xml"
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
@@ -171,11 +172,14 @@ def _open_unpacked(file: Path, name: str, scratch: Path, progress: Progress) -> 
 def _office_format(stream: BinaryIO, name: str) -> str | None:
     """None for a zip of files."""
     with folders.open_zip(stream, name) as archive:
-        parts = set(archive.namelist())
+        parts, comment = set(archive.namelist()), archive.comment
+    # People have folders called "word" too.
+    if comment == folders.PACKED_MARK or (name.lower().endswith(".zip") and _OFFICE_PART not in parts):
+        return None
     for folder, format in (("xl/", "XLSX"), ("word/", "DOCX")):
         if any(part.startswith(folder) and part.endswith((".xml", ".bin")) for part in parts):
             return format
-    if {"[Content_Types].xml", "mimetype"}.isdisjoint(parts):
+    if {_OFFICE_PART, "mimetype"}.isdisjoint(parts):
         return None
     raise InputError(
         f"{name} is an office file or a book of a kind that is not read. Save it as PDF or XLSX."

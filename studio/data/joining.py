@@ -21,8 +21,10 @@ ReadFile = Callable[[Path, str, Path], None]
 
 _NAMES_SHOWN = 20
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog|citation|notice|dataset_(info|dict)s?)(_\w*)?")
-_TRAINING = {"train", "training"}
-_HELD_OUT = {"test", "testing", "validation", "valid", "val", "dev", "eval"}
+_SPLITS = {
+    "training": {"train", "training"},
+    "held out": {"test", "testing", "validation", "valid", "val", "dev", "eval"},
+}
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,21 @@ class _Part:
         return self.rows.table.format == DOCUMENTS
 
     @property
+    def is_one_object(self) -> bool:
+        return self.name.lower().endswith(".json") and self.rows.table.rows == 1
+
+    @property
     def is_data(self) -> bool:
         return not _ABOUT_THE_DATA.fullmatch(fold(Path(self.name).name))
 
-    def is_named(self, words: set[str]) -> bool:
-        return not words.isdisjoint(re.findall(r"[a-z]+", self.name.lower()))
+    @property
+    def split(self) -> str | None:
+        """By the last part of its path that names one: training_data/test.csv is a test."""
+        for step in reversed(self.name.lower().split("/")):
+            for split, words in _SPLITS.items():
+                if not words.isdisjoint(re.findall(r"[a-z]+", step)):
+                    return split
+        return None
 
 
 def join(
@@ -100,14 +112,16 @@ def _choose(parts: list[_Part], problems: list[str]) -> list[_Part]:
 
     documents = [part for part in parts if part.is_document]
     tables = [part for part in parts if not part.is_document]
-    if not tables or sum(part.is_data for part in documents) > sum(part.is_data for part in tables):
+    # One JSON object beside documents is their metadata.
+    votes = sum(part.is_data and not part.is_one_object for part in tables)
+    if not tables or sum(part.is_data for part in documents) > votes:
         leave_out(tables, "since this is a set of documents. Add tables by themselves.")
         return documents
     leave_out(documents, "since this is a table. Add documents by themselves.")
-    if any(part.is_named(_TRAINING) for part in tables):
-        held_out = [part for part in tables if part.is_named(_HELD_OUT) and not part.is_named(_TRAINING)]
+    if any(part.split == "training" for part in tables):
+        held_out = [part for part in tables if part.split == "held out"]
         leave_out(held_out, "named as a split that is not for training. Use it as `eval_dataset`.")
-        tables = [part for part in tables if part.is_named(_TRAINING) or not part.is_named(_HELD_OUT)]
+        tables = [part for part in tables if part.split != "held out"]
     rows: dict[frozenset[str], int] = defaultdict(int)
     for part in tables:
         rows[part.columns] += part.rows.table.rows * part.is_data

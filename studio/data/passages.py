@@ -15,6 +15,10 @@ LONGEST_PASSAGE = 2000
 _SLACK = 200
 # A section is split a part at a time, so that a file without headings is never held whole.
 _LONGEST_PART = 200_000
+_FRONT_MATTER = re.compile(r"---\n[\w-]+:.*\n(?:.+\n)*?---(?:\n|$)")
+# A heading with a line under it, or a fence of code, in which there are none.
+_UNDERLINED = re.compile(r"^ {0,3}(?:```|~~~)|(?:\A|(?<=\n\n))(\w.{0,150})\n(?:={3,}|-{3,}) *$", re.MULTILINE)
+_RAISED = str.maketrans("0123456789+-−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻⁻")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,14 +73,34 @@ def _rows_as_passages(table: TableFolder, columns: dict[str, str], name: str) ->
 
 def prose_blocks(rows: Iterable[Row], markdown: bool) -> Iterator[Block]:
     """From the rows that `readers.prose` gives. A Markdown row begins with its headings."""
-    heading = None
+    heading: str | None = None
     for row in rows:
         text = cell_text(row.cells.get("text"))
-        for line in filter(None, text.split("\n") if markdown else ()):
+        if not markdown:
+            yield Block(text)
+            continue
+        if row.number == 1 and (settings := _FRONT_MATTER.match(text)):
+            title = re.search(r"^title:(.*)", settings[0], re.MULTILINE)
+            heading, text = _title(title[1].strip(" \"'")) if title else None, text[settings.end() :].lstrip()
+        for line in filter(None, text.split("\n")):
             if not re.match(r"#{1,6}\s", line):
                 break
             heading = _title(line)
-        yield Block(text, heading)
+        start, body, in_code = 0, 0, False
+        for found in _UNDERLINED.finditer(text):
+            if found[1] is None:
+                in_code = not in_code
+            elif not in_code:
+                if text[body : found.start()].strip():
+                    yield Block(text[start : found.start()].rstrip(), heading)
+                    start = found.start()
+                heading, body = _title(found[1]), found.end()
+        yield Block(text[start:], heading)
+
+
+def raised(text: str) -> str:
+    """A superscript as plain text. Set level, 10³ would read 103."""
+    return text.translate(_RAISED) if re.fullmatch(r"[-+−\d\s]+", text) else text
 
 
 def _title(line: str) -> str | None:

@@ -9,6 +9,7 @@ from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
 
 SCAN = "a picture of a page"
+STAMPED_SCAN = "the same, with the scanner's name as text"
 
 
 def pdf(*pages, **options):
@@ -17,6 +18,9 @@ def pdf(*pages, **options):
     for lines in pages:
         if lines == SCAN:
             canvas.drawImage(ImageReader(Image.new("L", (40, 40), 200)), 50, 50, 400, 600)
+        elif lines == STAMPED_SCAN:
+            canvas.drawImage(ImageReader(Image.new("L", (40, 40), 200)), 0, 20, 595, 820)
+            lines = ["Scanned with a phone"]
         for place, line in enumerate(() if lines == SCAN else lines):
             if line.startswith("@ "):
                 canvas.bookmarkPage(line)
@@ -26,6 +30,23 @@ def pdf(*pages, **options):
         canvas.showPage()
     canvas.save()
     return out.getvalue()
+
+
+def pdf_in_any_script(line):
+    """Its letters as they stand from left to right. Each is drawn as a Latin one, and mapped to its own."""
+    codes = {letter: f"{0x41 + place:02x}" for place, letter in enumerate(dict.fromkeys(line))}
+    pairs = " ".join(f"<{code}> <{ord(letter):04x}>" for letter, code in codes.items())
+    cmap = f"1 begincodespacerange <00> <ff> endcodespacerange {len(codes)} beginbfchar {pairs} endbfchar"
+    drawn = f"BT /F 10 Tf 50 700 Td <{''.join(codes[letter] for letter in line)}> Tj ET"
+    objects = [
+        "<</Type/Catalog/Pages 2 0 R>>",
+        "<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        "<</Type/Page/Parent 2 0 R/MediaBox[0 0 595 842]/Resources<</Font<</F 4 0 R>>>>/Contents 5 0 R>>",
+        "<</Type/Font/Subtype/Type1/BaseFont/Courier/ToUnicode 6 0 R>>",
+        *(f"<</Length {len(text)}>>\nstream\n{text}\nendstream" for text in (drawn, cmap)),
+    ]
+    body = "".join(f"{number} 0 obj\n{text}\nendobj\n" for number, text in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer\n<</Root 1 0 R>>\n%%EOF".encode()
 
 
 def word(*paragraphs, change=lambda document: None):

@@ -37,7 +37,11 @@ _ADVICE = {
     **dict.fromkeys((".odt", ".rtf", ".ppt", ".pptx", ".epub"), "is not read as it is. Save it as PDF."),
 }
 # What systems and editors keep among people's files.
-_HIDDEN = re.compile(r"\.[^.].*|~\$.*|__MACOSX|__pycache__|Thumbs\.db|desktop\.ini", re.DOTALL)
+_HIDDEN = re.compile(r"(?is)\.[^.].*|~\$.*|__MACOSX|__pycache__|Icon\r|Thumbs\.db|desktop\.ini")
+# Control characters, and bytes that are not UTF-8.
+_NOT_SHOWN = re.compile("[\x00-\x1f\udc80-\udcff]")
+# Windows writes a zip's names in the code page of its language, and does not say which.
+_CODE_PAGES = ("cp850", "cp866", "cp932", "gb18030", "cp949", "big5hkscs")
 _LINK = "is a link, which is not followed. Put the file itself there."
 _UTF_8_NAME, _ENCRYPTED = 0x800, 0x1
 
@@ -58,9 +62,10 @@ def checked(members: Iterable[Member]) -> list[Member]:
     """Without the hidden ones, in the order that people count: part-2 before part-10."""
     found: list[Member] = []
     for member in members:
-        name = as_text(member.name).replace("\\", "/").removeprefix("./")
-        name = "".join(letter if letter >= " " else "?" for letter in name)[-1000:]
-        if not any(map(_HIDDEN.fullmatch, name.split("/"))):
+        name = member.name.replace("\\", "/").removeprefix("./")
+        if not name.endswith("/") and not any(map(_HIDDEN.fullmatch, name.split("/"))):
+            # As in an address, so that two names that cannot be shown stay two.
+            name = as_text(_NOT_SHOWN.sub(lambda odd: f"%{ord(odd[0]) & 0xFF:02X}", name))[-1000:]
             problem = member.problem or _problem_with(name)
             found.append(Member(name, problem=problem) if problem else replace(member, name=name))
             limits.check_files(len(found))
@@ -114,7 +119,8 @@ def in_zip(stream: BinaryIO, name: str) -> Iterator[list[Member]]:
     """The limits go by the sizes that the zip states, and zipfile never gives more than those."""
     size = stream.seek(0, 2)
     with open_zip(stream, name) as archive:
-        members = checked(_entry(archive, info) for info in archive.infolist() if not info.is_dir())
+        encoding = _encoding_of_names(archive)
+        members = checked(_entry(archive, info, encoding) for info in archive.infolist())
         limits.check_expansion(size, sum(member.size for member in members))
         yield members
 
@@ -126,12 +132,24 @@ def open_zip(stream: BinaryIO, name: str) -> zipfile.ZipFile:
         raise InputError(f"{name} is damaged or cut off. Copy or save it again.") from None
 
 
-def _entry(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Member:
+def _encoding_of_names(archive: zipfile.ZipFile) -> str:
+    """Of those that state none. macOS and Linux write UTF-8 without saying so."""
+    names = (info.filename for info in archive.infolist() if not info.flag_bits & _UTF_8_NAME)
+    evidence = " ".join(name for name in names if not name.isascii()).encode("cp437", "ignore")
+    with suppress(UnicodeError):
+        evidence.decode()
+        return "utf-8"
+    import chardet
+
+    guess = chardet.detect(evidence, include_encodings=_CODE_PAGES, no_match_encoding="cp850")
+    return guess["encoding"] or "cp850"
+
+
+def _entry(archive: zipfile.ZipFile, info: zipfile.ZipInfo, encoding: str) -> Member:
     name, problem = info.filename, None
     if not info.flag_bits & _UTF_8_NAME:
-        # macOS and Linux write UTF-8 without saying so.
         with suppress(UnicodeError):
-            name = name.encode("cp437").decode()
+            name = name.encode("cp437").decode(encoding)
     if stat.S_ISLNK(info.external_attr >> 16):
         problem = _LINK
     elif info.flag_bits & _ENCRYPTED:

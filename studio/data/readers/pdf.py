@@ -13,8 +13,12 @@ from typing import Any, BinaryIO
 from ...errors import InputError
 from .. import limits
 from ..passages import Block, under_headings
+from . import right_to_left
 
 _LONGEST_HEADING = 150
+_LONGEST_LINE = 1000
+# A scanner's stamp or a page number is no longer than this, on a picture that covers this much of its page.
+_LONGEST_STAMP, _COVERED = 60, 0.7
 # A heading's type is at least this much larger than the body's.
 _HEADING_SCALE = 1.15
 # Pages whose type sizes are counted first, since a cover has no body text.
@@ -113,17 +117,25 @@ def _read_page(document: Any, index: int) -> tuple[list[_Line], str | None]:
     try:
         with closing(document[index]) as page, closing(page.get_textpage()) as characters:
             text = characters.get_text_range(errors="replace")
-            if _NUMBER_AT_MOST.fullmatch(text.strip()):
-                is_picture = any(True for _ in page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE]))
-                return (
-                    [],
-                    "is scanned: it has pictures and no text. Run OCR on it first." if is_picture else None,
-                )
+            is_blank = bool(_NUMBER_AT_MOST.fullmatch(text.strip()))
+            if len(text.strip()) <= _LONGEST_STAMP and _has_picture(page, 0 if is_blank else _COVERED):
+                return [], "is scanned: it has pictures and no text. Run OCR on it first."
+            if is_blank:
+                return [], None
             if len(_NO_CHARACTER.findall(text)) > 0.3 * len(text):
                 return [], "has fonts that do not say which letters they show. Run OCR on it first."
             return list(_lines(characters, text)), None
     except pypdfium2.PdfiumError:
         return [], "is damaged. Copy or export it again."
+
+
+def _has_picture(page: Any, share: float) -> bool:
+    """One that covers at least this share of the page."""
+    from pypdfium2 import raw
+
+    width, height = page.get_size()
+    boxes = (picture.get_bounds() for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
+    return any((right - left) * (top - low) >= share * width * height for left, low, right, top in boxes)
 
 
 def _lines(characters: Any, text: str) -> Iterator[_Line]:
@@ -137,15 +149,42 @@ def _lines(characters: Any, text: str) -> Iterator[_Line]:
         raw.FPDFText_GetMatrix(characters, index, ctypes.byref(matrix))
         return round(float(raw.FPDFText_GetFontSize(characters, index)) * math.hypot(matrix.c, matrix.d), 1)
 
-    start = 0
+    start, from_the_right = 0, right_to_left.is_mostly(text)
     for line in text.split("\r\n"):
-        plain = _NO_CHARACTER.sub("", line.translate(_BREAKS_IN_WORDS | _LIGATURES)).strip()
-        if plain:
+        if plain := _plain(line):
             # The smaller of the two ends: a large first letter makes no heading.
             first, last = len(line) - len(line.lstrip()), len(line.rstrip()) - 1
-            yield _Line(plain, min(size_at(start + first), size_at(start + last)))
+            size = min(size_at(start + first), size_at(start + last))
+            is_level = matrix.a > 100 * abs(matrix.b)
+            if (
+                is_level
+                and right_to_left.LETTERS.search(line)
+                and (glyphs := _glyphs(characters, line, start))
+            ):
+                plain = _plain(right_to_left.in_reading_order(glyphs, size, from_the_right)) or plain
+            yield _Line(plain, size)
         # PDFium counts in UTF-16.
         start += len(line.encode("utf-16-le")) // 2 + 2
+
+
+def _plain(line: str) -> str:
+    return _NO_CHARACTER.sub("", line.translate(_BREAKS_IN_WORDS | _LIGATURES)).strip()
+
+
+def _glyphs(characters: Any, line: str, start: int) -> list[right_to_left.Glyph]:
+    from pypdfium2 import raw
+
+    # Two lines that PDFium has joined at a hyphen would interleave.
+    if len(line) > _LONGEST_LINE or "\x02" in line or "\ufffe" in line:
+        return []
+    glyphs, box = list[right_to_left.Glyph](), raw.FS_RECTF()
+    for letter in line:
+        index = raw.FPDFText_GetCharIndexFromTextIndex(characters, start)
+        if not raw.FPDFText_GetLooseCharBox(characters, index, box):
+            return []
+        glyphs.append(right_to_left.Glyph(letter, box.left, box.right))
+        start += 1 + (letter > "\uffff")
+    return glyphs
 
 
 def _join_lines(lines: list[_Line], body_size: float, titles: set[str]) -> Iterator[tuple[str, bool]]:

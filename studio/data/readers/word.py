@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 from ...errors import InputError
 from .. import limits
-from ..passages import Block, under_headings
+from ..passages import Block, raised, under_headings
 
 _W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 # Text that Word does not show: deleted or moved while changes were tracked, or a drawing's second copy.
@@ -15,6 +15,15 @@ _NOT_SHOWN = (
     f"{_W}moveFrom",
     "{http://schemas.openxmlformats.org/markup-compatibility/2006}Fallback",
 )
+# What the body may hold that is not read, by the name of its element.
+_NOT_READ = {
+    "footnoteReference": "footnotes",
+    "endnoteReference": "endnotes",
+    "oMath": "equations",
+    "relIds": "SmartArt diagrams",
+    "chart": "charts",
+    "altChunk": "inserted documents",
+}
 # Levels 0 to 8 are headings, and this one is body text.
 _BODY_LEVEL = "9"
 
@@ -23,7 +32,7 @@ def read(stream: BinaryIO, name: str, notes: list[str]) -> Iterator[Block]:
     import docx
 
     try:
-        _check_size(stream, name, notes)
+        _check(stream, name)
         document = docx.Document(stream)
         styles = {style.style_id for style in document.styles if _is_heading_style(style)}
     except InputError:
@@ -33,11 +42,13 @@ def read(stream: BinaryIO, name: str, notes: list[str]) -> Iterator[Block]:
     body = document.element.body
     for hidden in list(body.iter(*_NOT_SHOWN)):
         hidden.clear()
+    if unread := [what for tag, what in _NOT_READ.items() if body.find(f".//{{*}}{tag}") is not None]:
+        notes.append(f"Left out: the {' and '.join(unread)} of {name}. Save it as PDF to have them read.")
     # Word lays out its pages as it shows them, so the file has none.
     return under_headings((text, is_heading, None) for text, is_heading in _paragraphs(body, styles) if text)
 
 
-def _check_size(stream: BinaryIO, name: str, notes: list[str]) -> None:
+def _check(stream: BinaryIO, name: str) -> None:
     with zipfile.ZipFile(stream) as archive:
         parts = archive.infolist()
         unpacked = sum(part.file_size for part in parts)
@@ -47,10 +58,8 @@ def _check_size(stream: BinaryIO, name: str, notes: list[str]) -> None:
             size = limits.MAX_WORKBOOK_BYTES >> 30
             raise InputError(f"{name} decompresses to over the limit of {size} GB. Save it without pictures.")
         limits.check_markup(name, markup, limits.MAX_WORD_MARKUP_BYTES)
-        # Word often writes these parts with no note in them.
-        asides = {"word/footnotes.xml", "word/endnotes.xml"} & set(archive.namelist())
-        if any(b"</w:t>" in archive.read(part) for part in asides):
-            notes.append(f"Left out: the footnotes and endnotes of {name}. Save it as PDF to have them read.")
+        if b"purl.oclc.org/ooxml" in archive.read("_rels/.rels"):
+            raise InputError(f"{name} is a Strict Open XML file. Save it as an ordinary Word document.")
 
 
 def _is_heading_style(style: Any) -> bool:
@@ -68,11 +77,16 @@ def _is_heading_style(style: Any) -> bool:
 
 def _paragraphs(parent: Any, heading_styles: set[str]) -> Iterator[tuple[str, bool]]:
     """python-docx's own walk passes over content controls, text boxes and tracked insertions."""
+    drop_cap = ""
     for element in parent:
         if element.tag == f"{_W}p":
+            text, drop_cap = drop_cap + _text(element), ""
+            # A large first letter is a paragraph of its own.
+            if element.find(f"{_W}pPr/{_W}framePr[@{_W}dropCap]") is not None and len(text) == 1:
+                drop_cap = text
+                continue
             is_heading = element.style in heading_styles or element.xpath("w:pPr/w:outlineLvl[@w:val<9]")
             in_list = element.xpath("w:pPr/w:numPr") or (element.style or "").startswith("ListBullet")
-            text = _text(element)
             yield f"- {text}" if text and in_list and not is_heading else text, bool(is_heading)
         elif element.tag == f"{_W}tbl":
             rows = (" | ".join(map(_cell, _within(row, "tc"))) for row in _within(element, "tr"))
@@ -92,4 +106,13 @@ def _cell(cell: Any) -> str:
 
 def _text(paragraph: Any) -> str:
     boxes = ("\n" + _cell(box) for box in _within(paragraph, "txbxContent"))
-    return ("".join(run.text for run in _within(paragraph, "r")) + "".join(boxes)).strip()
+    return ("".join(map(_run, _within(paragraph, "r"))) + "".join(boxes)).strip()
+
+
+def _run(run: Any) -> str:
+    hidden = run.find(f"{_W}rPr/{_W}vanish")
+    if hidden is not None and hidden.get(f"{_W}val") not in ("0", "false", "off"):
+        return ""
+    # Words with their pronunciation above them are runs within the run.
+    text = str(run.text) + "".join(map(_run, run.iterfind(f"{_W}ruby/{_W}rubyBase/{_W}r")))
+    return text if run.find(f"{_W}rPr/{_W}vertAlign[@{_W}val='superscript']") is None else raised(text)

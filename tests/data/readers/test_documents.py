@@ -1,16 +1,14 @@
 """PDF, DOCX and HTML become passages that keep their file, page and heading."""
 
-import io
-import zipfile
-
 import pytest
 from data_helpers import save, show, table_of
-from documents import SCAN, pdf, word, zip_of
+from documents import SCAN, STAMPED_SCAN, pdf, pdf_in_any_script, word, zip_of
 from docx.oxml import parse_xml
 from docx.oxml.ns import nsdecls
 
 from tuneloft.data import limits
 from tuneloft.data.passages import LONGEST_PASSAGE, passages_in
+from tuneloft.data.readers.right_to_left import Glyph, in_reading_order
 from tuneloft.errors import InputError
 
 
@@ -58,7 +56,7 @@ def test_a_running_head_or_a_page_number_is_no_passage_by_itself(tmp_path):
 
 
 def test_scanned_pages_among_others_are_named(tmp_path):
-    table = table_of(tmp_path, pdf(["Text."], SCAN, SCAN, [], ["More."], SCAN), "mixed.pdf")
+    table = table_of(tmp_path, pdf(["Text."], SCAN, STAMPED_SCAN, [], ["More."], SCAN), "mixed.pdf")
 
     assert [row.cells["page"] for row in table] == ["1", "5"]
     assert table.table.notes == [
@@ -87,13 +85,63 @@ def test_a_word_file_gives_what_word_shows(tmp_path):
     ]
 
 
-def test_footnotes_are_said_to_be_left_out(tmp_path):
-    with zipfile.ZipFile(content := io.BytesIO(word("Text.")), "a") as archive:
-        archive.writestr("word/footnotes.xml", "<w:t>See also.</w:t>")
+def word_of(*paragraphs):
+    def change(document):
+        for place, markup in enumerate(paragraphs):
+            document.element.body.insert(place, parse_xml(f"<w:p {nsdecls('w', 'm')}>{markup}</w:p>"))
 
-    assert (
-        "footnotes and endnotes of a.docx" in table_of(tmp_path, content.getvalue(), "a.docx").table.notes[0]
+    return word(change=change)
+
+
+def test_what_a_word_file_holds_beside_its_text_is_said_to_be_left_out(tmp_path):
+    content = word_of('<w:r><w:t>Text.</w:t><w:footnoteReference w:id="1"/></w:r><m:oMath/>')
+
+    assert table_of(tmp_path, content, "a.docx").table.notes == [
+        "Left out: the footnotes and equations of a.docx. Save it as PDF to have them read."
+    ]
+
+
+def test_the_setting_of_a_word_file_does_not_change_its_words(tmp_path):
+    content = word_of(
+        '<w:pPr><w:framePr w:dropCap="drop"/></w:pPr><w:r><w:t>A</w:t></w:r>',
+        "<w:r><w:t>bout 10</w:t></w:r>"
+        '<w:r><w:rPr><w:vertAlign w:val="superscript"/></w:rPr><w:t>3</w:t></w:r>'
+        "<w:r><w:rPr><w:vanish/></w:rPr><w:t>Hidden.</w:t></w:r>",
+        "<w:r><w:ruby><w:rt><w:r><w:t>へんぴん</w:t></w:r></w:rt>"
+        "<w:rubyBase><w:r><w:t>返品</w:t></w:r></w:rubyBase></w:ruby></w:r><w:r><w:t>する</w:t></w:r>",
     )
+
+    assert read(tmp_path, "a.docx", content) == [(None, None, "About 10³\n\n返品する")]
+
+
+def test_nor_does_that_of_a_web_page(tmp_path):
+    page = (
+        "<table><tr><td><h1>Our <b>fees</b></h1><p>10<sup>3</sup><p><ruby>返品<rt>へんぴん</rt></ruby>する"
+        "<table><tr><td>Size<td>Fee<tr><td>Small<td>1</table></table>"
+    )
+
+    assert read(tmp_path, "a.html", page) == [
+        (None, "Our fees", "# Our fees\n\n10³\n\n返品する\n\n| Size | Fee |\n| --- | --- |\n| Small | 1 |")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [
+        (["דבלב", " Acme Pro ", "םגד רובע"], "עבור דגם Acme Pro בלבד"),
+        ([".(", "םייתנש", ") ", "םישדוח", " 2.5"], "2.5 חודשים (שנתיים)."),
+        (["The words ", "םלוע םולש", " are a greeting."], "The words שלום עולם are a greeting."),
+    ],
+)
+def test_a_pdf_in_hebrew_is_in_reading_order(shown, expected, tmp_path):
+    assert read(tmp_path, "a.pdf", pdf_in_any_script("".join(shown)))[0][2] == expected
+
+
+def test_arabic_words_that_come_backwards_are_read_by_their_places():
+    # Letters and their left edges, as PDFium gives them for a page that a browser printed.
+    places = zip("ليلد زاهجلا", (70, 75, 80, 85, 65, 35, 40, 45, 50, 55, 60), strict=True)
+
+    assert in_reading_order([Glyph(one, left, left + 5) for one, left in places], 10, True) == "دليل الجهاز"
 
 
 def test_a_web_page_gives_its_text_without_scripts_or_menus(tmp_path):
@@ -131,6 +179,11 @@ def test_passages_train_as_plain_text(tmp_path):
             "# One\nFirst.\n## Two ##\nSecond.",
             [("One", "# One\nFirst."), ("Two", "## Two ##\nSecond.")],
         ),
+        (
+            "b.md",
+            "---\ntitle: 'Zero'\ntags:\n- a\n---\nFirst.\n\nOne\n===\n\nTwo\n---\n```\n\ncode\n---\n```",
+            [("Zero", "First."), ("Two", "One\n===\n\nTwo\n---\n```\n\ncode\n---\n```")],
+        ),
         ("a.txt", "First.\n\nSecond.", [(None, "First.\n\nSecond.")]),
         ("a.csv", "Text,title\nFirst.,One\nSecond.,", [("One", "First."), (None, "Second.")]),
     ],
@@ -149,6 +202,10 @@ REFUSED = {
     "page.pdf": (lambda: "<html>Sign in</html>", "is no PDF file"),
     "cut.docx": (lambda: word("Text.")[:-300], "cut.docx is damaged"),
     "hollow.docx": (lambda: zip_of({"word/document.xml": "<"}), "damaged Word file"),
+    "strict.docx": (
+        lambda: zip_of({"word/document.xml": "", "_rels/.rels": "http://purl.oclc.org/ooxml/officeDocument"}),
+        "Strict Open XML",
+    ),
     "blank.docx": (word, "blank.docx has no text"),
     "slides.pptx": (lambda: zip_of({"[Content_Types].xml": "", "ppt/a.xml": ""}), "Save it as PDF"),
     "deep.html": (lambda: "<div>" * 3000 + "Text", "nested too deeply"),

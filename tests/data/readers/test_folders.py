@@ -11,6 +11,7 @@ from documents import SCAN, folder_of, manuals, pdf, zip_of
 
 from tuneloft.data import limits
 from tuneloft.data.importing import import_file
+from tuneloft.data.readers import folders
 from tuneloft.data.readers import pdf as pdf_reader
 from tuneloft.data.table import Skip, TableFolder
 from tuneloft.errors import InputError
@@ -42,6 +43,7 @@ def test_documents_become_passages_and_each_bad_file_is_listed(read):
         "prices.csv": "item,price\nKettle,20\n",
     }
     hidden = {".git/notes.md": "No.", "__MACOSX/._kettle.pdf": "No.", "~$returns.docx": "No."}
+    hidden |= {"Icon\r": "", "shop/Desktop.ini": "No."}
     table = read(manuals() | bad | hidden)
 
     assert table.table.columns == ["text", "file", "page", "heading"]
@@ -95,6 +97,35 @@ def test_a_downloaded_dataset_gives_its_training_rows_alone(read):
         "data/test-00000.csv",
         "dataset_info.json",
     ]
+
+
+def test_a_file_is_of_the_split_that_its_own_name_says(read):
+    table = read({f"training_data/{name}.csv": f"question,answer\n{name},1\n" for name in ("train", "test")})
+
+    assert [row.cells["question"] for row in table] == ["train"]
+
+
+def test_metadata_does_not_displace_a_document_nor_make_a_zip_a_word_file(read):
+    table = read({"word/a.docx": manuals()["returns.docx"], "word/a.xml": "", "meta.json": '{"year": 2020}'})
+
+    assert {row.cells["file"] for row in table} == {"word/a.docx"}
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("取扱説明書の表紙", "cp932"), ("Инструкция", "cp866"), ("Rückgabe", "cp850"), ("Café", "utf-8")],
+)
+def test_a_zip_may_not_say_how_its_names_are_encoded(name, encoding, tmp_path):
+    stand_in = "x" * len(name.encode(encoding))
+    content = zip_of({f"{stand_in}.md": "Text."}).replace(stand_in.encode(), name.encode(encoding))
+
+    assert [row.cells["file"] for row in imported(save(tmp_path, "a.zip", content))] == [f"{name}.md"]
+
+
+def test_names_that_are_not_utf_8_stay_apart():
+    members = folders.checked(folders.Member(os.fsdecode(name)) for name in (b"caf\xe8.md", b"caf\xe9.md"))
+
+    assert [member.name for member in members] == ["caf%E8.md", "caf%E9.md"]
 
 
 def test_a_shard_that_fails_half_way_gives_no_rows(read):
