@@ -245,7 +245,7 @@ def read_generation(path: Path) -> GenerationSettings:
         # Path.exists raises for a name that is too long.
         return next((str(place.resolve()) for place in places if os.path.exists(place)), name)  # noqa: PTH110
 
-    values = read_settings(path)
+    values = read_settings(path, needs="`source: ...`, `make: ...` and `teacher: ...`")
     if isinstance(values.get("json_schema"), dict):
         # Other values stay text until their field gives them a type. A schema's have no field.
         values["json_schema"] = yaml.load(path.read_bytes(), _SchemaLoader)["json_schema"]
