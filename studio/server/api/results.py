@@ -7,6 +7,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import Response, StreamingResponse
 from pydantic import BaseModel, Field
 
+from ...data.downloading import MEDIA_TYPES
 from ...grading.catalog import BUILT_INS, BuiltIn
 from ...grading.sandbox import sandbox_problem
 from ...protocol.rewards import StepCompletions
@@ -32,7 +33,6 @@ router = APIRouter()
 
 RunNames = Annotated[list[str], Query(description="A run's id or name. May be repeated.")]
 CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
-MEDIA_TYPES = {"csv": "text/csv", "jsonl": "application/jsonl"}
 ANSWER_FILES: dict[int | str, dict[str, Any]] = {
     200: {"content": {kind: {} for kind in MEDIA_TYPES.values()}}
 }
