@@ -1,10 +1,10 @@
-"""A table as a file that the studio reads again."""
+"""Rows as a file to download. The studio reads a table's again."""
 
 import csv
 import io
 import json
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, Literal
 
 from .records import to_json
@@ -19,22 +19,30 @@ ROWS_AT_ONCE = 500
 
 def written_as(table: TableFolder, format: DownloadFormat) -> Iterator[str]:
     """Its readable rows, in pieces."""
-    lines = _csv_lines(table) if format == "csv" else (to_json(row.cells) + "\n" for row in table)
+    lines = _table_as_csv(table) if format == "csv" else (to_json(row.cells) + "\n" for row in table)
     while piece := "".join(islice(lines, ROWS_AT_ONCE)):
         yield piece
 
 
-def _csv_lines(table: TableFolder) -> Iterator[str]:
+def csv_lines(header: Iterable[str], rows: Iterable[Iterable[str | float | None]]) -> Iterator[str]:
+    """No cell runs as a formula."""
     # Without this mark, Excel does not take the file for UTF-8.
-    yield "\ufeff"
+    yield "\ufeff" + _csv_line(header)
+    yield from map(_csv_line, rows)
+
+
+def _csv_line(cells: Iterable[str | float | None]) -> str:
+    line = io.StringIO()
+    # In quotes, a semicolon or a tab cannot begin another cell.
+    writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(without_formula(cell) if isinstance(cell, str) else cell for cell in cells)
+    return line.getvalue()
+
+
+def _table_as_csv(table: TableFolder) -> Iterator[str]:
     columns = table.table.columns
-    rows: Iterable[list[Any]] = ([row.cells.get(column) for column in columns] for row in table)
-    for cells in chain([columns], rows):
-        line = io.StringIO()
-        csv.writer(line).writerow(map(_csv_cell, cells))
-        yield line.getvalue()
+    return csv_lines(columns, ([_csv_cell(row.cells.get(column)) for column in columns] for row in table))
 
 
 def _csv_cell(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else cell_text(value)
-    return without_formula(text)
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else cell_text(value)

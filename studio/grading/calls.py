@@ -11,9 +11,10 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..data.table import is_too_deep
 from ..protocol.verdict import Call
 from .answers import without_reasoning
-from .json_values import is_shallow, same_value, wrong_keys
+from .json_values import same_value, wrong_keys
 
 _NAME = r"([\w.\-]{1,200})"
 # A text with one of these tries to call, whether or not the call can be read.
@@ -46,7 +47,7 @@ def read_calls(text: str) -> list[Call] | None:
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return None
         if calls:
-            return calls if all(is_shallow(call.arguments) for call in calls) else None
+            return None if is_too_deep([call.arguments for call in calls]) else calls
     return None if _OPENING.search(text) else []
 
 

@@ -5,14 +5,12 @@ import re
 from decimal import Decimal
 from typing import Any, NoReturn
 
+from ..data.table import is_too_deep
 from ..files import as_text
 from .answers import final_answer, without_reasoning
 
-# Deeper than any answer, and shallow enough to compare and to store.
-MAX_DEPTH = 100
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 Json = dict[str, Any] | list[Any]
-_NESTED = (dict, list)
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -29,7 +27,7 @@ def read_json(text: str, fenced: bool = False) -> Json | None:
         except (ValueError, ArithmeticError, RecursionError):
             continue
         # A bare number is JSON too, and would be the easiest thing to learn.
-        return value if isinstance(value, dict | list) and is_shallow(value) else None
+        return value if isinstance(value, dict | list) and not is_too_deep(value) else None
     return None
 
 
@@ -38,15 +36,6 @@ def read_pair(answer: str, reference: str) -> tuple[Json | None, Json | None]:
     if (expected := read_json(reference)) is not None:
         return read_json(answer), expected
     return read_json(answer, fenced=True), read_json(reference, fenced=True)
-
-
-def is_shallow(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        groups = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, _NESTED))
-        if not (level := [item for group in groups for item in group]):
-            return True
-    return False
 
 
 def same_value(one: Any, other: Any) -> bool:

@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from ..endpoints import Endpoint, EndpointClient, RequestRefusedError, key_for
+from ..endpoints import Endpoint, RequestRefusedError, key_for
 from ..errors import InputError
 from ..recipe.reward import Reward, Score
 from ..recipe.schema import explain
 from .answers import without_reasoning
+from .greedy import GreedyClient
 
 KEY_VARIABLE = "JUDGE_API_KEY"
 AT_ONCE = 8
@@ -55,21 +56,24 @@ def endpoint_of(reward: Reward) -> Endpoint:
         raise InputError(f"The judge {reward.name}: {explain(error.errors()[0])[1]}") from None
 
 
+def recipient(endpoint: Endpoint) -> str:
+    where = "on this machine" if endpoint.is_on_this_machine else "which is another machine"
+    return f"{endpoint.host}, {where}"
+
+
 def what_is_sent(rewards: Sequence[Reward]) -> list[str]:
     """For the user to read before any text leaves."""
-    judges = ((reward.name, endpoint_of(reward)) for reward in rewards if reward.is_judge)
     return [
-        f"The judge {name} sends prompts, references and answers to {endpoint.host}, "
-        f"{'on this machine' if endpoint.is_on_this_machine else 'which is another machine'}."
-        for name, endpoint in judges
+        f"The judge {reward.name} sends prompts, references and answers to {recipient(endpoint_of(reward))}."
+        for reward in rewards
+        if reward.is_judge
     ]
 
 
 class Judge:
     def __init__(self, reward: Reward, tick: Tick | None = None) -> None:
         self._reward, self._tick, endpoint = reward, tick, endpoint_of(reward)
-        self._client = EndpointClient(endpoint, key_for(endpoint, KEY_VARIABLE), reward.time_limit)
-        self._temperature: float | None = 0
+        self._client = GreedyClient(endpoint, key_for(endpoint, KEY_VARIABLE), reward.time_limit)
 
     def close(self) -> None:
         self._client.close()
@@ -119,15 +123,10 @@ class Judge:
 
     def _ask(self, rules: str, case: str) -> str | InputError:
         messages = [{"role": "system", "content": rules}, {"role": "user", "content": case}]
-        temperature = self._temperature
         try:
-            reply = self._client.chat(messages, max_tokens=REPLY_TOKENS, temperature=temperature)
+            reply = self._client.ask(messages, max_tokens=REPLY_TOKENS)
         except RequestRefusedError as refusal:
-            # Some reasoning models take no temperature.
-            if temperature is None or "temperature" not in str(refusal):
-                return refusal
-            self._temperature = None
-            return self._ask(rules, case)
+            return refusal
         if reply.cut_off:
             return InputError(f"The judge's reply was cut off at {REPLY_TOKENS:,} tokens.")
         return without_reasoning(reply.text)

@@ -9,7 +9,7 @@ from ..data.records import RecordWriter
 from ..endpoints import Endpoint
 from ..errors import ConflictError, InputError
 from ..files import as_text, write_whole
-from ..grading.judge import what_is_sent
+from ..grading.judge import recipient, what_is_sent
 from ..protocol.outside import GIVEN_ANSWERS, GIVEN_VERDICT, OutsideModel
 from ..queue import states
 from ..recipe.schema import explain
@@ -34,10 +34,7 @@ class OutsidePlan:
 
     @property
     def warnings(self) -> list[str]:
-        where = "on this machine" if self.endpoint.is_on_this_machine else "which is another machine"
-        sent = (
-            f"This sends {self.prompts:,} prompt{'s' * (self.prompts != 1)} to {self.endpoint.host}, {where}."
-        )
+        sent = f"This sends {self.prompts:,} prompt{'s' * (self.prompts != 1)} to {recipient(self.endpoint)}."
         recipe = self.source.run.recipe
         return [sent, *what_is_sent([*recipe.graders, *recipe.rewards])]
 

@@ -13,10 +13,11 @@ from typing import Any
 
 from ...data.records import Records
 from ...data.table import cell_text
-from ...endpoints import Endpoint, EndpointClient, Reply, RequestRefusedError, key_for
+from ...endpoints import Endpoint, Reply, RequestRefusedError, key_for
 from ...errors import InputError, TuneloftError
 from ...grading.calls import calls_as_text, calls_of
 from ...grading.graders import GradedPrompt, reward_answers
+from ...grading.greedy import GreedyClient
 from ...grading.pairing import pair_answers, write_rows
 from ...protocol.job_folder import JobFolder
 from ...protocol.outside import GIVEN_ANSWERS, GIVEN_VERDICT
@@ -36,7 +37,7 @@ def run(spec: AskSpec, folder: JobFolder) -> Verdict:
     began, progress = time.monotonic(), progress_reporter(folder)
     given = Verdict.model_validate_json((folder.path / GIVEN_VERDICT).read_bytes())
     rows = [AnsweredRow(**record) for _, record in Records(folder.path / GIVEN_ANSWERS)]
-    # They are stored wrong ones first, so the first few would be no fair sample.
+    # They are stored by their scores, so the first few would be no fair sample.
     rows.sort(key=lambda row: (row.row, row.turn or 0))
     Random(spec.recipe.seed).shuffle(rows)
     chosen = rows[: spec.answers]
@@ -76,12 +77,14 @@ def _ask_all(
     replies, refusals, problems = dict(_kept_replies(kept)), Counter[str](), []
     stage, pool = f"Asking {endpoint}", ThreadPoolExecutor(AT_ONCE)
     progress(stage, len(replies), len(rows))
-    with EndpointClient(endpoint, key_for(endpoint, KEY_VARIABLE)) as client, kept.open("a") as file:
-        asker = _Asker(client, prompt)
+    with GreedyClient(endpoint, key_for(endpoint, KEY_VARIABLE)) as client, kept.open("a") as file:
+
+        def ask(row: AnsweredRow) -> Reply:
+            messages = as_request(row.messages, prompt)
+            return client.ask(messages, max_tokens=REPLY_TOKENS, tools=row.tools or None)
+
         try:
-            asked = {
-                pool.submit(asker.ask, row): place for place, row in enumerate(rows) if place not in replies
-            }
+            asked = {pool.submit(ask, row): place for place, row in enumerate(rows) if place not in replies}
             for request in as_completed(asked):
                 try:
                     replies[asked[request]] = reply = request.result()
@@ -102,9 +105,9 @@ def _ask_all(
         if not replies:
             raise InputError(f"No prompt was answered. {why}")
         problems.append(f"Left out: {refusals.total():,} of the prompts. {why}")
-    return replies, problems + [f"{endpoint} takes no temperature, so it sampled."] * (
-        asker.temperature is None
-    )
+    if client.has_to_sample:
+        problems.append(f"{endpoint} takes no temperature, so it sampled.")
+    return replies, problems
 
 
 def _kept_replies(path: Path) -> Iterator[tuple[int, Reply]]:
@@ -112,24 +115,6 @@ def _kept_replies(path: Path) -> Iterator[tuple[int, Reply]]:
         with suppress(ValueError):
             place, reply = json.loads(line)
             yield place, Reply(**reply)
-
-
-class _Asker:
-    def __init__(self, client: EndpointClient, prompt: str) -> None:
-        self._client, self._prompt = client, prompt
-        self.temperature: float | None = 0
-
-    def ask(self, row: AnsweredRow) -> Reply:
-        messages, temperature = as_request(row.messages, self._prompt), self.temperature
-        try:
-            return self._client.chat(
-                messages, max_tokens=REPLY_TOKENS, temperature=temperature, tools=row.tools or None
-            )
-        except RequestRefusedError as refusal:
-            if temperature is None or "temperature" not in str(refusal):
-                raise
-            self.temperature = None
-            return self.ask(row)
 
 
 def as_request(turns: Sequence[dict[str, Any]], prompt: str) -> list[dict[str, Any]]:

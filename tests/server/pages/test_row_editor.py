@@ -198,7 +198,7 @@ def test_the_api_edits_uploads_and_downloads_versions(studio):
     download = client.get(f"/api/datasets/{second['id']}/download?format=csv")
 
     assert [(one["version"], one["parent_id"]) for one in (second, third)] == [(2, id), (3, second["id"])]
-    assert download.text.lstrip("\ufeff").splitlines() == ["q,a", "One?,one", "Three?,3"]
+    assert download.text.lstrip("\ufeff").splitlines() == ['"q","a"', '"One?","one"', '"Three?","3"']
     assert download.headers["Content-Disposition"].endswith("api-v2.csv")
     assert client.get(f"/api/datasets/{id}/rows/2").json() == {"number": 2, "cells": {"q": "One?", "a": "1"}}
     assert client.get(f"/api/datasets/{second['id']}/rows/3").status_code == 404
