@@ -26,6 +26,7 @@ SECRETS = (
     "WANDB_API_KEY",
     "TUNELOFT_TOKEN",
     "TEACHER_API_KEY",
+    "OUTSIDE_API_KEY",
     KEY_VARIABLE,
 )
 # For the code's imports, on top of its time limit.

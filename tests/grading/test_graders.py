@@ -146,6 +146,7 @@ def test_a_judge_that_refuses_the_key_leaves_the_rest_of_the_verdict():
 def test_a_users_function_is_given_no_key(monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "secret")
     monkeypatch.setenv("TEACHER_API_KEY", "secret")
+    monkeypatch.setenv("OUTSIDE_API_KEY", "secret")
     code = "import os\ndef peek(completions): return [list(os.environ.values()).count('secret')]"
 
     assert graded([{"name": "peek", "code": code}], ["a"], ["b"]).tuned.graders == {"peek": 0}
