@@ -13,7 +13,7 @@ from .calls import read_calls, same_calls, same_names, tries_to_call, wrong_argu
 from .intervals import compare, compare_by
 from .json_values import read_json, read_pair, same_value, wrong_keys
 from .labels import MOST_LABELS, MOST_NUMBER_LABELS, Outcome, find_labels, label_report, macro_f1
-from .measures import SCORERS, choose_measure, chrf, exact_match, final_number, plain
+from .measures import SCORERS, are_unspaced_sentences, choose_measure, chrf, exact_match, final_number, plain
 
 # Past this many keys, the rarer ones are data and not fields.
 MOST_FIELDS = 100
@@ -85,6 +85,9 @@ def mark_answers(
     if measure is None or measure not in SCORERS:
         calls = any(one.calls is not None for one in wanted)
         measure = "call_match" if calls else choose_measure(written)
+        is_prose = measure == "exact_match" and are_unspaced_sentences(written)
+        if is_prose and not (labels or find_labels([*trained, *written])):
+            measure = "chrf"
     marking = Marking(measure)
     if measure in ("exact_match", "final_number"):
         most = MOST_LABELS if measure == "exact_match" else MOST_NUMBER_LABELS
@@ -209,12 +212,23 @@ def _mark_json(answer: Answer, reference: str) -> Points:
         return {"json_match": float(answer.right), "valid_json": None}
     answer.right, answer.wrong_fields = same_value(given, expected), wrong_keys(given, expected)
     if given is None:
-        answer.problem = "It is not valid JSON."
+        is_fenced = read_json(answer.text, fenced=True) is not None
+        answer.problem = (
+            "It is in a code block, so it does not parse." if is_fenced else "It is not valid JSON."
+        )
     elif type(given) is not type(expected):
         answer.problem = f"It should be {'an object' if isinstance(expected, dict) else 'an array'}."
     elif answer.wrong_fields:
         answer.problem = f"It is wrong in {named(answer.wrong_fields)}."
+    elif not answer.right:
+        answer.problem = _difference_of_arrays(list(given), list(expected))
     return {"json_match": float(answer.right), "valid_json": float(given is not None)}
+
+
+def _difference_of_arrays(given: list[Any], expected: list[Any]) -> str:
+    if len(given) != len(expected):
+        return f"It has {len(given):,} item{'s' * (len(given) != 1)}, not {len(expected):,}."
+    return f"Item {list(map(same_value, given, expected)).index(False) + 1:,} is the first that differs."
 
 
 def _field_shares(answers: Sequence[Answer], references: Sequence[str]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """How an answer is scored against its reference, and which score suits a set of references."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from ..protocol.verdict import MeasureName
@@ -10,6 +11,8 @@ from .json_values import json_match, read_json
 # A measure suits the references when it suits this share of them.
 MOST = 0.9
 SHORT_WORDS, SHORT_CHARACTERS = 6, 60
+# Thai, kana and Chinese characters, in as much as six words take.
+_UNSPACED, SHORT_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"), 12
 
 
 def plain(text: str) -> str:
@@ -53,6 +56,12 @@ def choose_measure(references: Sequence[str]) -> MeasureName:
     if most(is_arithmetic):
         return "final_number"
     return "exact_match" if most(is_short) else "chrf"
+
+
+def are_unspaced_sentences(references: Sequence[str]) -> bool:
+    """`is_short` takes a sentence without spaces for one word."""
+    short = sum(len(_UNSPACED.findall(without_reasoning(text))) <= SHORT_UNSPACED for text in references)
+    return short < MOST * len(references)
 
 
 def is_short(text: str) -> bool:

@@ -171,6 +171,27 @@ def test_free_text_is_not_called_right_or_wrong_by_its_likeness():
     assert (pairing.measure, pairing.summary) == ("chrf", "")
 
 
+def test_sentences_without_spaces_are_free_text_unless_they_are_labels():
+    sentences = [f"我们明天上午{hour}点在火车站的北门见面。" for hour in "七八九十"]
+
+    prose = mark_answers(sentences, [text.replace("见面", "碰头") for text in sentences])
+
+    assert (prose.measure, {answer.right for answer in prose.answers}) == ("chrf", {None})
+    assert mark_answers(sentences, sentences, trained=sentences).scores.accuracy == 1
+    assert mark_answers(["北京", "东京"], ["北京", "京都"]).scores.exact_match == 0.5
+
+
+def test_every_wrong_json_answer_says_why():
+    marking = mark_answers(["[1, 2]"] * 4, ["```json\n[1, 2]\n```", "[1, 2", "[1]", "[1.0, 3]"])
+
+    assert [answer.problem for answer in marking.answers] == [
+        "It is in a code block, so it does not parse.",
+        "It is not valid JSON.",
+        "It has 1 item, not 2.",
+        "Item 2 is the first that differs.",
+    ]
+
+
 def test_calls_are_scored_wherever_one_is_due_or_made():
     weather, time = (
         Call(name="weather", arguments={"city": "Hull", "days": 2}),
