@@ -113,7 +113,7 @@ def answers(
     if as_csv:
         sys.stdout.writelines(written_as("csv", found, wanted))
         return
-    page = found.page(wanted, offset, limit or found.verdict.answered)
+    page = (found if as_json else found.wrong_first()).page(wanted, offset, limit or found.verdict.answered)
     if wrong and (undecided := count_answers(found.rows, wanted).marks[None]):
         remark(f"Left out: {undecided:,} that are marked neither right nor wrong, as free text is.", "yellow")
     if as_json:

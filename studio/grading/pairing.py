@@ -22,7 +22,7 @@ ROW_CHRF_POINTS = 5
 @dataclass
 class Pairing:
     measure: MeasureName = "loss"
-    # Wrong answers first.
+    # Regressions first.
     rows: list[AnsweredRow] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     base: Scores = field(default_factory=Scores)
@@ -175,6 +175,5 @@ def _change(measure: MeasureName, base: Answer, tuned: Answer) -> Change:
 
 
 def _order(row: AnsweredRow) -> tuple[float, ...]:
-    """Wrong, undecided, right. Within each, regressions first, and then the worst."""
-    mark = {False: 0, None: 1, True: 2}[row.tuned.right]
-    return mark, row.tuned.score - row.base.score, row.tuned.score, -(row.tuned.loss or 0)
+    """Regressions first. Among rows that changed alike, the worst is at the top."""
+    return row.tuned.score - row.base.score, row.tuned.score, -(row.tuned.loss or 0)

@@ -313,5 +313,5 @@ class AnsweredRow(BaseModel):
 
 
 def answered_rows(job_folder: Path, offset: int = 0, limit: int = 20) -> list[AnsweredRow]:
-    """Wrong answers first, and among them regressions first. There are `Verdict.answered` in all."""
+    """Regressions first. There are `Verdict.answered` in all."""
     return [AnsweredRow(**record) for _, record in Records(job_folder / ANSWERS).page(offset, limit)]

@@ -1,21 +1,20 @@
 """The answers of a run or an evaluation: reading, filtering and searching them, and writing them out."""
 
-import csv
-import io
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
+from ..data.downloading import csv_lines
 from ..data.records import Records
-from ..data.spreadsheets import without_formula
 from ..data.table import cell_text, texts_in
 from ..errors import ConflictError, NotFoundError
 from ..files import as_text
+from ..grading.conclusion import ACCURACIES
 from ..grading.graders import GradedPrompt
 from ..grading.pairing import pair_answers
 from ..protocol.verdict import ANSWERS, Answer, AnsweredRow, Verdict, answered_rows
@@ -86,12 +85,20 @@ class StoredAnswers:
 
 
 @dataclass(frozen=True)
+class _WrongFirst:
+    rows: Iterable[AnsweredRow]
+
+    def __iter__(self) -> Iterator[AnsweredRow]:
+        return (row for wrong in (True, False) for row in self.rows if (row.tuned.right is False) == wrong)
+
+
+@dataclass(frozen=True)
 class AnswerSet:
     # Whose answers `tuned` holds.
     run: Run
     job: Run | Evaluation
     verdict: Verdict
-    # Wrong ones first.
+    # Regressions first, as the routes promise.
     rows: Iterable[AnsweredRow]
     # They were stored before rows were marked right or wrong.
     marked_now: bool = False
@@ -100,6 +107,12 @@ class AnswerSet:
     def dataset_id(self) -> str:
         """Of the dataset that the rows' numbers are in."""
         return (self.run.eval_dataset_id if isinstance(self.job, Run) else None) or self.job.dataset_id
+
+    def wrong_first(self) -> Self:
+        """The order for people to read. Where a score only says right or wrong, it is the stored one."""
+        if not self.marked_now and (self.verdict.measure in ACCURACIES or not self.verdict.wrong):
+            return self
+        return replace(self, rows=_WrongFirst(self.rows))
 
     def matching(self, wanted: AnswerFilter) -> Iterator[AnsweredRow]:
         return filter(wanted.admits, self.rows)
@@ -144,14 +157,14 @@ def open_answers(store: Store, run_or_scoring_id: str) -> AnswerSet:
 
 @lru_cache(maxsize=2)
 def _marked(stored: StoredAnswers, by_reward: bool) -> list[AnsweredRow]:
-    """Their scores stay as the verdict has them."""
+    """Their scores and their order stay as the verdict has them."""
     rows = list(stored)
     # The place stands for the row's number, to find each again after they are sorted.
     questions = [GradedPrompt(place, row.messages, row.reference) for place, row in enumerate(rows)]
     sides = [row.base for row in rows], [row.tuned for row in rows]
     marked = pair_answers(questions, *sides, measure="reward" if by_reward else None).rows
-    for new in marked:
-        old = rows[new.row]
+    marked.sort(key=lambda row: row.row)
+    for new, old in zip(marked, rows, strict=True):
         new.row, new.change = old.row, old.change
         new.base.score, new.tuned.score = old.base.score, old.tuned.score
     return marked
@@ -187,7 +200,7 @@ def prompt_text(row: AnsweredRow) -> str:
 
 
 def written_as(format: AnswerFormat, found: AnswerSet, wanted: AnswerFilter) -> Iterator[str]:
-    rows = found.matching(wanted)
+    rows = found.wrong_first().matching(wanted)
     if format == "jsonl":
         return (row.model_dump_json() + "\n" for row in rows)
     return _as_csv(rows, list(found.verdict.tuned.graders or ()))
@@ -200,16 +213,9 @@ def _as_csv(rows: Iterable[AnsweredRow], graders: list[str]) -> Iterator[str]:
 
     about = ["", "_mark", "_problem", "_wrong_fields", "_score", *(f"_grader:{name}" for name in graders)]
     header = [side + part for side in ("tuned", "base") for part in about]
-    # The byte order mark tells Excel that the text is in UTF-8.
-    yield "\ufeff" + _csv_line(["row", "turn", "prompt", "expected", *header, "change"])
-    for row in rows:
+
+    def of_row(row: AnsweredRow) -> list[Any]:
         asked = row.row, row.turn, prompt_text(row), row.reference
-        yield _csv_line([*asked, *of_answer(row.tuned), *of_answer(row.base), row.change])
+        return [*asked, *of_answer(row.tuned), *of_answer(row.base), row.change]
 
-
-def _csv_line(cells: list[Any]) -> str:
-    line = io.StringIO()
-    # In quotes, a semicolon or a tab cannot begin another cell.
-    writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(without_formula(cell) if isinstance(cell, str) else cell for cell in cells)
-    return line.getvalue()
+    return csv_lines(["row", "turn", "prompt", "expected", *header, "change"], map(of_row, rows))

@@ -39,7 +39,7 @@ def answers_of(
     limit: int = 50,
     wanted: AnswerFilter = EVERY_ANSWER,
 ) -> AnswerPage:
-    """Base and tuned on each row, wrong answers first. There are none until there is a verdict."""
+    """Base and tuned on each row, regressions first. There are none until there is a verdict."""
     if job_named(store, run_or_scoring_id)[1].verdict is None:
         return AnswerPage(total=0, answers=[])
     return open_answers(store, run_or_scoring_id).page(wanted, offset, limit)

@@ -98,11 +98,23 @@ def test_answers_from_before_rows_were_marked_are_marked_when_read(store):
             row = {"row": question.row, "messages": question.messages, "reference": question.reference}
             writer.add(place, row | {"base": base, "tuned": tuned, "change": "better"})
 
-    first = evaluations.answers_of(store, run.id).answers[0]
+    first, *_ = open_answers(store, run.id).wrong_first().rows
 
+    assert [row.row for row in evaluations.answers_of(store, run.id).answers] == list(range(20, 0, -1))
     assert (first.tuned.right, first.tuned.score, first.change) == (False, 88.7, "better")
     assert rows_of(store, run, wrong=True) == [1, 2, 3, 4, 5, 6]
     assert pair_runs(store, run.id, answered_run(store, "new", orders()).id).verdict.base.json_match == 0.7
+
+
+def test_programs_get_regressions_first_and_people_wrong_rows_first(tuneloft, store):
+    long = "No idea why the sky scatters blue light the most."
+    answered_run(store, "prose", [(asked(1, "Why?", long), "z"), (asked(2, "How?", "w " * 9), "")])
+
+    listed = json.loads(tuneloft("answers", "prose", "--json")[1])["answers"]
+
+    assert [(row["row"], row["change"]) for row in listed] == [(1, "worse"), (2, "same")]
+    assert tuneloft("answers", "prose")[1].startswith("Row 2: wrong.")
+    assert tuneloft("answers", "prose", "--csv")[1].splitlines()[1].startswith("2,")
 
 
 def test_answers_that_are_gone_are_not_taken_for_none(store):

@@ -52,7 +52,7 @@ def listing(
         "links": links,
         "wanted": wanted,
         "offset": offset,
-        "shown": found.page(wanted, offset, PAGE_SIZE + 1),
+        "shown": found.wrong_first().page(wanted, offset, PAGE_SIZE + 1),
         "counts": count_answers(found.rows, wanted),
         "marked": marked,
         "unsaved": editing.unsaved_of(store, found.dataset_id),
