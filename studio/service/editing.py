@@ -12,6 +12,8 @@ from sqlmodel import Session, col, select
 from ..data.content_ids import id_of
 from ..data.editing import RowChanges, as_cells, last_number, shares_rows, write_edited
 from ..data.examples.mapping import list_columns
+from ..data.examples.messages import ROLE_KEYS, is_conversation
+from ..data.records import Records
 from ..data.table import Cells, Edit, TableFolder, texts_in
 from ..errors import ConflictError, InputError, NotFoundError
 from ..files import as_text
@@ -53,8 +55,7 @@ class Editable:
         self._family = versions.surviving_family(session, dataset_id)
         heirs = [one for one in self._family if one.edit and dataset_id in (one.parent_id, one.edit.base_id)]
         named = heirs[0] if heirs else find(session, Dataset, dataset_id)
-        if named.table is None:
-            raise ConflictError(f"{named.name} has not been read, so it has no rows. Wait, or add it again.")
+        _check_is_read(named)
         # Newest first.
         self.versions = [one for one in self._family if versions.are_akin(one, named)] or [named]
         self.newest = self.versions[0]
@@ -77,9 +78,15 @@ class Editable:
             return OpenRow(self.unsaved(), number, cells, False, None)
         if not (waiting or reason or number in self.table.changes):
             raise _no_row(self.newest, number)
-        before = (table_of(self._store, one).cells(number) for one in self.versions)
         excluded = bool(waiting) or not reason
-        return OpenRow(self.unsaved(), number, next(filter(None, before), {}), excluded, reason)
+        return OpenRow(self.unsaved(), number, self.last_cells(self.newest, number), excluded, reason)
+
+    def last_cells(self, dataset: Dataset, number: int) -> Cells:
+        """As that version has the row, or had it before it was excluded. An unreadable one has none."""
+        earlier = (one for one in self.versions if one.version <= dataset.version)
+        kept = next(filter(None, (table_of(self._store, one).cells(number) for one in earlier)), None)
+        # Every version holds the rows that were read, even once the first is deleted.
+        return kept or Records(table_folder(self._store, dataset.id) / "rows").find(number) or {}
 
     def next_row(self) -> int:
         saved = (last_number(table_folder(self._store, one.id)) for one in self.versions)
@@ -125,9 +132,13 @@ class Editable:
         return dataset
 
 
-def table_of(store: Store, dataset: Dataset) -> TableFolder:
+def _check_is_read(dataset: Dataset) -> None:
     if dataset.table is None:
         raise ConflictError(f"{dataset.name} has not been read, so it has no rows. Wait, or add it again.")
+
+
+def table_of(store: Store, dataset: Dataset) -> TableFolder:
+    _check_is_read(dataset)
     try:
         return TableFolder(table_folder(store, dataset.id))
     except FileNotFoundError:
@@ -206,13 +217,16 @@ def make_version(
     added = [_as_row(values, f"New row {place}") for place, values in enumerate(add, 1)]
     earlier = records.get(store, Dataset, dataset_id)
     table, changes = table_of(store, earlier), dict[int, Cells | None]()
+    with store.read() as session:
+        editable = Editable(store, session, dataset_id)
     for number in (*edit, *exclude):
         cells = table.cells(number)
         if cells is None and not (number in table.changes or table.why_unreadable(number)):
             raise _no_row(earlier, number)
-        changes[number] = (
-            _as_row({**(cells or {}), **edit[number]}, f"Row {number}") if number in edit else None
-        )
+        changes[number] = None
+        if number in edit:
+            before = cells or editable.last_cells(earlier, number)
+            changes[number] = _as_row({**before, **edit[number]}, f"Row {number}")
     # Only the pages show a user the columns, so a program's misspelt name would quietly become a new one.
     for values in (*edit.values(), *added):
         _check_columns(values, table)
@@ -232,9 +246,16 @@ def _check_columns(values: Mapping[str, Any], table: TableFolder) -> None:
 
 def _as_row(values: Mapping[str, Any], row: str) -> Cells:
     cells = as_cells(values, row)
-    if not any(text.strip() for text in texts_in(cells)):
+    if not any(text.strip() for cell in cells.values() for text in texts_in(_without_roles(cell))):
         raise InputError(f"{row} is empty. Fill in a cell, or leave the row out.")
     return cells
+
+
+def _without_roles(cell: Any) -> Any:
+    """A new row's form starts with those filled in."""
+    if not is_conversation(cell):
+        return cell
+    return [turn | dict.fromkeys(ROLE_KEYS) if isinstance(turn, dict) else turn for turn in cell]
 
 
 def _differs(table: TableFolder, number: int, cells: Cells | None) -> bool:

@@ -89,6 +89,24 @@ def test_no_row_number_is_given_twice_and_an_excluded_row_can_come_back(store, f
     assert answers(store, editing.save(store, third.id)) == {1: "2", 2: "4", 3: "6", 4: "8", 6: "six"}
 
 
+def test_an_excluded_row_comes_back_whole_even_without_the_first_version(store, first):
+    second = edited(store, first, 1)
+    third = editing.make_version(store, second.id, {}, exclude=[1, 2])
+    datasets.delete_dataset(store, first.id)
+
+    assert editing.open_row(store, third.id, 2).cells == ROWS[1]
+    back = rows_of(store, editing.make_version(store, third.id, {1: {"q": "Again?"}, 2: {"a": "four"}}))
+
+    assert (back[1], back[2]) == ({"q": "Again?", "a": "mended"}, ROWS[1] | {"a": "four"})
+
+
+def test_a_conversation_of_roles_alone_is_an_empty_row(store, first):
+    with pytest.raises(InputError, match="is empty"):
+        editing.add_row(store, first.id, {"q": [{"role": "user", "content": " "}]})
+
+    assert editing.add_row(store, first.id, {"q": [{"role": "user", "content": "Hi"}]}) == 6
+
+
 def test_a_change_that_is_taken_back_is_no_change(store, first):
     editing.edit_row(store, first.id, 1, {"a": "x"})
     editing.edit_row(store, first.id, 1, {"a": "2"})

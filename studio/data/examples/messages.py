@@ -24,7 +24,7 @@ _ROLE_NAMES = {
     "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
 }
 _ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
-_ROLE_KEYS = ("role", "from", "speaker", "sender")
+ROLE_KEYS = ("role", "from", "speaker", "sender")
 CONTENT_KEYS = ("content", "value", "text", "parts", "message")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Each key that says whether a turn is trained, and its value for "no".
@@ -210,7 +210,7 @@ def _lower_keys(turn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _role_name(turn: dict[str, Any]) -> str:
-    return fold(cell_text(first_of(turn, *_ROLE_KEYS))[:40])
+    return fold(cell_text(first_of(turn, *ROLE_KEYS))[:40])
 
 
 def _take(turn: dict[str, Any], *keys: str) -> Any:
@@ -231,7 +231,7 @@ def _read_turn(turn: dict[str, Any]) -> list[Message]:
         raise BadRow(f'The role "{name}" is unknown. Use system, user, assistant or tool.')
     if any(MEDIA_NAME.fullmatch(key) and not is_blank(item) for key, item in turn.items()):
         raise BadRow(_NOT_TEXT)
-    _take(turn, *_ROLE_KEYS)
+    _take(turn, *ROLE_KEYS)
     role, content = _ROLES[name], _take(turn, *CONTENT_KEYS)
     parts = _read_content(content, role)
     message: Message = {"role": "assistant" if role == "call" else role, "content": "\n".join(parts.texts)}

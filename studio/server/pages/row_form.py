@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...data.editing import as_cells
-from ...data.examples.messages import CONTENT_KEYS, BadRow, is_conversation, is_turn, read_messages
+from ...data.examples.messages import CONTENT_KEYS, ROLE_KEYS, BadRow, is_conversation, is_turn, read_messages
 from ...data.table import Cells, Row, cell_text
 from ...errors import InputError
-
-ROLE_KEYS = ("role", "from")
 
 
 @dataclass
