@@ -17,7 +17,7 @@ from ..errors import ConflictError, DeviceBusyError, InputError, NotFoundError, 
 from ..files import as_text
 from ..protocol.chat import REPLIES, Chunk, Conversation, Done, Refusal
 from ..recipe import Recipe, RecipeError
-from ..recipe.chat_templates import pin_template
+from ..recipe.chat_templates import pin_template, template_file, template_text
 from ..service.views import DatasetView, ExportView, RunView
 from ..store.tables import RunSummary
 
@@ -124,6 +124,8 @@ class RemoteConnection:
         return self._start("/runs", pin_template(recipe).model_dump(mode="json", exclude_unset=True))
 
     def clone(self, id: str, changes: dict[str, Any]) -> str:
+        if isinstance(template := changes.get("chat_template"), str) and template_file(template):
+            changes = changes | {"chat_template": template_text(template)}
         return self._start(f"/runs/{id}/clone", changes)
 
     def _start(self, path: str, body: dict[str, Any]) -> str:

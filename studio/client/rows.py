@@ -19,6 +19,7 @@ from ..protocol.chat import Conversation
 from ..service.datasets import existing_path
 from ..service.views import DatasetView
 from .connection import Connection
+from .waiting import tell
 
 WHAT_DATA_IS = "Give a path, a list of dicts or a data frame."
 
@@ -53,10 +54,16 @@ def with_datasets(connection: Connection, settings: Mapping[str, Any]) -> dict[s
 
     values = dict(settings)
     values |= {name: source(values[name]) for name in ("dataset", "eval_dataset") if name in values}
-    if isinstance(mix := values.get("mix"), list):
+    if isinstance(mix := values.get("mix"), list | tuple):
         values["mix"] = [
             {**one, "dataset": source(one.get("dataset"))} if isinstance(one, Mapping) else one for one in mix
         ]
+    for name in ("rewards", "graders"):
+        if isinstance(listed := values.get(name), list | tuple) and any(map(callable, listed)):
+            raise InputError(
+                f"A function in `{name}` runs in another process, so give its source, with its imports: "
+                '{"name": "my_function", "code": "def my_function(...): ..."}.'
+            )
     return {name: as_json(value, name) for name, value in values.items()}
 
 
@@ -67,7 +74,18 @@ def as_json(value: Any, what: str) -> Any:
 def cells_of(row: Any, what: str) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise InputError(f"{what} is {type(row).__name__}. Give a dict of columns.")
-    return as_cells(as_json(row, what), what)
+    # A data frame's missing value is NaN.
+    return as_cells(json.loads(_encode(row, what), parse_constant=_missing_or_infinite), what)
+
+
+def _missing_or_infinite(constant: str) -> float | None:
+    return None if constant == "NaN" else float(constant)
+
+
+def new_rows(data: Any) -> list[dict[str, Any]]:
+    if isinstance(data, Mapping | str):
+        raise InputError("`add` takes a list of dicts or a data frame. Put one row in a list.")
+    return [cells_of(row, f"New row {place}") for place, row in enumerate(_rows_in(data), 1)]
 
 
 def conversation_of(message: Any, system: str | None, sampling: dict[str, Any]) -> Conversation:
@@ -103,7 +121,10 @@ def _upload_rows(connection: Connection, data: Any, name: str | None) -> Dataset
         file.seek(0)
         # Rows without a name are never taken for the next version of other such rows.
         stem = name.removesuffix(".jsonl") if name else f"rows-{digest.hexdigest()[:6]}"
-        return connection.upload(f"{stem}.jsonl", file)
+        added = connection.upload(f"{stem}.jsonl", file)
+    if name and added.table and added.name != f"{stem}.jsonl":
+        tell(f"The studio already has these rows as {added.name}, so they keep that name and its versions.")
+    return added
 
 
 def _rows_in(data: Any) -> Iterable[Any]:

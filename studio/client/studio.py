@@ -96,18 +96,18 @@ class Studio:
         *,
         edit: Mapping[int, Mapping[str, Any]] | None = None,
         exclude: Iterable[int] = (),
-        add: Iterable[Mapping[str, Any]] = (),
+        add: Iterable[Mapping[str, Any]] | DataFrame = (),
         note: str = "",
     ) -> DatasetView:
         """A new version. `edit` has the cells to change, by row number."""
-        from .rows import cells_of
+        from .rows import cells_of, new_rows
 
         try:
             edited = {index(row): cells_of(cells, f"Row {row}") for row, cells in (edit or {}).items()}
             changes = {"edit": edited, "exclude": list(map(index, exclude)), "note": note}
-        except TypeError:
+        except (TypeError, AttributeError):
             raise InputError("Name each row by its number, as in edit={12: {...}} or exclude=[40].") from None
-        changes["add"] = [cells_of(cells, "A new row") for cells in add]
+        changes["add"] = new_rows(add)
         return self._connection.make_version(self.add_dataset(dataset).id, changes)
 
 

@@ -82,12 +82,16 @@ def test_rows_are_trained_on_asked_and_exported(studio, tmp_path):
         run.export("zip", tmp_path / "other")
 
 
-def test_a_file_is_mended_and_its_run_cloned(studio, tmp_path):
+def test_a_file_is_mended_and_its_run_cloned(studio, tmp_path, monkeypatch):
     (file := tmp_path / "python.csv").write_text(stand_ins.ROWS + "Mend,me\n")
     first = train(studio, file)
     mended = studio.edit_dataset(first.details.dataset_id, edit={np.int64(42): {"answer": np.int64(1)}})
-    second = first.clone(dataset=mended, max_steps=2)
+    (template := tmp_path / "mine.jinja").write_text("{{ messages }}")
+    # The server has another working directory, so it cannot find the file by this name.
+    monkeypatch.chdir(tmp_path)
+    second = first.clone(dataset=mended, max_steps=2, chat_template=template.name)
 
+    assert second.details.recipe.chat_template == "{{ messages }}"
     assert (mended.name, mended.version, mended.edit.edited) == ("python.csv", 2, 1)
     assert (second.status, second.details.dataset_id, len(second.metrics())) == ("finished", mended.id, 2)
 
@@ -99,6 +103,8 @@ def test_mistakes_are_the_same_errors_here_and_there(studio, tmp_path):
         train(studio, tmp_path / "none.csv")
     with pytest.raises(InputError, match="There is no file"):
         train(studio, "none.csv")
+    with pytest.raises(InputError, match="give its source"):
+        train(studio, "sample:support-tickets", graders=[len])
     with pytest.raises(NotFoundError, match="No run has"):
         studio.run("what? #1")
     with pytest.raises(InputError, match="No usable rows"):
@@ -169,6 +175,19 @@ def test_a_data_frame_keeps_its_values_and_a_name_gives_versions(local):
         {"text": None, "count": None, "share": None, "when": None, "list": [{"a": True}]},
     ]
     assert (second.family, second.version, second.table.rows) == (first.id, 2, 1)
+
+
+def test_a_data_frame_is_added_to_a_dataset_and_a_name_that_is_not_taken_is_told(local, capsys):
+    first = local.add_dataset(ROWS)
+    second = local.edit_dataset(first, add=pd.DataFrame({"prompt": ["New"], "completion": [float("nan")]}))
+
+    assert rows_of(Store.from_environment(), second)[41] == {"prompt": "New", "completion": None}
+    assert local.add_dataset(ROWS, name="doubles").id == first.id
+    assert f"already has these rows as {first.name}" in capsys.readouterr().err
+    with pytest.raises(InputError, match="Put one row in a list"):
+        local.edit_dataset(first, add=ROWS[0])
+    with pytest.raises(InputError, match="Name each row by its number"):
+        local.edit_dataset(first, edit=ROWS)
 
 
 @pytest.mark.parametrize(
