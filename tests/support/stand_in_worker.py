@@ -39,6 +39,7 @@ from tuneloft.data.records import RecordWriter
 from tuneloft.protocol import events, specs
 from tuneloft.protocol.job_folder import JobFolder
 from tuneloft.protocol.results import Check, ExportReport, Outcome, Prepared, PushReport
+from tuneloft.protocol.suspects import SUSPECTS, Suspects
 from tuneloft.protocol.verdict import ANSWERS, Answer, AnsweredRow, Comparison, Scores, Verdict
 
 job = JobFolder(Path(sys.argv[1]))
@@ -160,6 +161,10 @@ def train(recipe, script):
         peak_bytes=1,
         verdict=evaluate(3) if script.get("judged") else None,
     )
+    if outcome.verdict:
+        nothing = {"standing_out": 0, "unlikely": [], "conflicting": 0, "conflicts": [], "typical_loss": None}
+        found = Suspects(rows=9, scored=0, coverage="A stand-in scores no rows.", seconds=0, **nothing)
+        (folder / SUSPECTS).write_text(found.model_dump_json())
     return finish(outcome)
 
 
