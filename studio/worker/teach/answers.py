@@ -4,15 +4,13 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pydantic_core import from_json
-
 from ...data.audit.auditor import fingerprint
-from ...data.examples.mapper import Mapper
+from ...data.examples.mapper import Example, Mapper
 from ...data.examples.mapping import Mapping
 from ...data.examples.messages import Message, as_context
 from ...data.json_schemas import JsonSchema
 from ...data.records import to_json
-from ...data.table import Skip, TableFolder
+from ...data.table import Row, Skip, TableFolder, cell_text
 from ...grading.catalog import check_rewards
 from ...grading.scorer import Scorer, weighted_sum
 from ...protocol.specs import GenerateSpec
@@ -20,8 +18,10 @@ from ...tasks import REWARDED_TASK
 from ..generate.rollouts import Request, judge_answers
 from .interface import Drop, MadeRow, Topic, text_and_reasoning
 from .journal import JournalEntry
+from .replies import json_in
 
 OF_A_PASSAGE = ("source_file", "source_page", "source_heading", "source_passage")
+LINES_IN_A_LIST = 20
 
 
 class AnswerMaker:
@@ -41,7 +41,7 @@ class AnswerMaker:
 
     def topics(self) -> Iterator[Topic | Drop]:
         seen, has_answers = set(), False
-        for example in self._mapper:
+        for example in _examples(self._mapper):
             if isinstance(example, Skip):
                 yield Drop(example.row, "unusable", example.reason)
                 continue
@@ -114,10 +114,10 @@ class AnswerMaker:
         answer: Message = {"role": "assistant", "content": text}
         try:
             if calls := entry.reply.tool_calls:
-                functions = [call | {"arguments": _read_json(call["arguments"])} for call in calls]
+                functions = [call | {"arguments": json_in(call["arguments"])} for call in calls]
                 answer["tool_calls"] = [{"type": "function", "function": one} for one in functions]
             elif self._checker:
-                if problem := self._checker.problem_with(value := _read_json(text)):
+                if problem := self._checker.problem_with(value := json_in(text)):
                     return Drop(entry.row, "malformed", problem)
                 # In one style, and without a fence.
                 answer["content"] = json.dumps(value, ensure_ascii=False, allow_nan=False)
@@ -133,8 +133,23 @@ def _instructed(messages: list[Message], *instructions: str | None) -> list[Mess
     return [{"role": "system", "content": text}, *messages[len(own) :]] if text else messages
 
 
-def _read_json(text: str) -> Any:
-    """Any value, since a schema may ask for a bare string or number."""
-    if text.startswith("```") and text.endswith("```"):
-        text = text[3:-3].removeprefix("json")
-    return from_json(text, allow_inf_nan=False)
+def _examples(mapper: Mapper) -> Iterator[Example | Skip]:
+    """Plain text is read by paragraphs. As prompts, one with hardly a blank line is a list, one to a line."""
+    table = mapper.table
+    if table.table.format == "Text":
+        breaks = sum(cell_text(row.cells.get("text")).count("\n") for row in table)
+        if table.table.rows == 1 or breaks >= LINES_IN_A_LIST * table.table.rows:
+            return (mapper.read(line) if isinstance(line, Row) else line for line in _lines(table))
+    return iter(mapper)
+
+
+def _lines(table: TableFolder) -> Iterator[Row | Skip]:
+    number = 0
+    for row in table.with_unreadable():
+        if isinstance(row, Skip):
+            yield row
+            continue
+        for line in cell_text(row.cells.get("text")).split("\n"):
+            # An edit may have given a row more lines than it had in the file.
+            number = max(number + 1, row.number)
+            yield Row(number, {"text": line.strip()})

@@ -11,6 +11,7 @@ from ...protocol.generation import Cause
 from .journal import JournalEntry, Key
 
 CHARACTERS_PER_TOKEN = 4
+OTHER_THINK_TAGS = (("<thinking>", "</thinking>"), ("[THINK]", "[/THINK]"))
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,11 @@ class Writer(Protocol):
 
 
 def text_and_reasoning(row: int, reply: Reply) -> tuple[str, str] | Drop:
-    reasoning, text = split_reasoning(reply.text)
+    said = reply.text.lstrip()
+    for opening, closing in OTHER_THINK_TAGS:
+        if said.startswith(opening):
+            said = "<think>" + said.removeprefix(opening).replace(closing, "</think>", 1)
+    reasoning, text = split_reasoning(said)
     if reply.cut_off or text.lstrip().startswith("<think>"):
         return Drop(row, "cut_off", (reply.text or reply.reasoning or "")[-200:])
     if not text.strip() and not reply.tool_calls:

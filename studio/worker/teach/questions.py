@@ -1,6 +1,5 @@
 """Questions and answers about each passage."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from ...files import as_text
 from ...protocol.specs import GenerateSpec
 from .interface import Drop, MadeRow, Topic, text_and_reasoning
 from .journal import JournalEntry
+from .replies import json_pairs, pairs_in
 
 # Only English is checked. Elsewhere, the prompt has to do.
 LEANS_ON_THE_PASSAGE = re.compile(
@@ -20,11 +20,6 @@ LEANS_ON_THE_PASSAGE = re.compile(
     r"(?=\s*(?:[,.?:]|$|above\b|say\b|mention\b))",
     re.IGNORECASE,
 )
-_LABEL = r"^[ \t*#\d.)-]{{0,12}}(?:{})[ \d*]{{0,6}}:\**"
-QUESTION_LABEL = re.compile(_LABEL.format("question|q"), re.IGNORECASE | re.MULTILINE)
-ANSWER_LABEL = re.compile(_LABEL.format("answer|a"), re.IGNORECASE | re.MULTILINE)
-# Places in one reply where JSON is looked for in vain. Each look may read all the rest.
-MOST_FALSE_STARTS = 200
 
 
 class QuestionMaker:
@@ -65,8 +60,8 @@ class QuestionMaker:
         if isinstance(read := text_and_reasoning(topic.row, reply), Drop):
             yield read
             # The pairs before the cut are whole.
-            pairs = _json_pairs(reply.text) if "<think>" not in reply.text else []
-        elif not (pairs := _json_pairs(read[0]) or _labelled_pairs(read[0])):
+            pairs = [] if "<think" in reply.text or "[THINK]" in reply.text else json_pairs(reply.text)
+        elif not (pairs := pairs_in(read[0])):
             yield Drop(topic.row, "malformed", read[0])
         for question, answer in pairs:
             yield self._row(topic, question, answer)
@@ -90,26 +85,3 @@ class QuestionMaker:
 def _object(**properties: Any) -> dict[str, Any]:
     shape = {"type": "object", "properties": properties}
     return shape | {"required": list(properties), "additionalProperties": False}
-
-
-def _json_pairs(text: str) -> list[tuple[Any, Any]]:
-    """From every whole object with a question, whatever is around it: a list, a fence or a greeting."""
-    pairs, false_starts, start = [], 0, text.find("{")
-    while start >= 0 and false_starts < MOST_FALSE_STARTS:
-        try:
-            value, end = json.JSONDecoder(strict=False).raw_decode(text, start)
-        except (ValueError, RecursionError):
-            value = {}
-        named = {key.lower(): item for key, item in value.items()}
-        if "question" in named:
-            pairs.append((named["question"], named.get("answer")))
-        else:
-            false_starts, end = false_starts + 1, start + 1
-        start = text.find("{", end)
-    return pairs
-
-
-def _labelled_pairs(text: str) -> list[tuple[Any, Any]]:
-    """Lines that begin with "Q:" and "A:", as an edited prompt may ask for."""
-    parts = (ANSWER_LABEL.split(part, maxsplit=1) for part in QUESTION_LABEL.split(text)[1:])
-    return [(question, answer[0] if answer else None) for question, *answer in parts]
