@@ -6,13 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from random import Random
-from typing import Any
 
 from ...data.records import Records
-from ...data.table import cell_text
 from ...endpoints import Endpoint, Reply, RequestRefusedError, key_for
 from ...errors import InputError, TuneloftError
 from ...grading.calls import calls_as_text, calls_of
@@ -24,6 +21,7 @@ from ...protocol.outside import GIVEN_ANSWERS, GIVEN_VERDICT
 from ...protocol.specs import AskSpec, Progress
 from ...protocol.verdict import Answer, AnsweredRow, Verdict
 from ..reporting import progress_reporter
+from ..teach.asking import as_api_messages, instructed
 
 KEY_VARIABLE = "OUTSIDE_API_KEY"
 AT_ONCE = 4
@@ -80,7 +78,7 @@ def _ask_all(
     with GreedyClient(endpoint, key_for(endpoint, KEY_VARIABLE)) as client, kept.open("a") as file:
 
         def ask(row: AnsweredRow) -> Reply:
-            messages = as_request(row.messages, prompt)
+            messages = instructed(as_api_messages(row.messages), prompt)
             return client.ask(messages, max_tokens=REPLY_TOKENS, tools=row.tools or None)
 
         try:
@@ -115,32 +113,6 @@ def _kept_replies(path: Path) -> Iterator[tuple[int, Reply]]:
         with suppress(ValueError):
             place, reply = json.loads(line)
             yield place, Reply(**reply)
-
-
-def as_request(turns: Sequence[dict[str, Any]], prompt: str) -> list[dict[str, Any]]:
-    """The API wants arguments as text, and an id that ties each result to its call. Templates do not."""
-    messages: list[dict[str, Any]] = []
-    numbers, unanswered, ids = count(1), list[str](), dict[str, str]()
-    for turn in turns:
-        message: dict[str, Any] = {"role": turn["role"], "content": cell_text(turn.get("content"))}
-        if calls := calls_of(turn):
-            # Mistral's server takes only ids of nine letters and digits.
-            unanswered = [f"call{next(numbers):05}" for _ in calls]
-            ids = dict(zip((call.get("id") for call in turn["tool_calls"]), unanswered, strict=True))
-            functions = ({"name": call.name, "arguments": json.dumps(call.arguments)} for call in calls)
-            message["tool_calls"] = [
-                {"id": id, "type": "function", "function": function}
-                for id, function in zip(unanswered, functions, strict=True)
-            ]
-        elif turn["role"] == "tool" and unanswered:
-            own = ids.get(turn.get("tool_call_id") or "")
-            message["tool_call_id"] = own if own in unanswered else unanswered[0]
-            unanswered.remove(message["tool_call_id"])
-        messages.append(message)
-    if prompt:
-        system = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-        messages.insert(0, {"role": "system", "content": "\n\n".join([prompt, *system])})
-    return messages
 
 
 def _as_answer(reply: Reply) -> Answer:

@@ -16,6 +16,7 @@ from ...grading.scorer import Scorer, weighted_sum
 from ...protocol.specs import GenerateSpec
 from ...tasks import REWARDED_TASK
 from ..generate.rollouts import Request, judge_answers
+from .asking import instructed
 from .interface import Drop, MadeRow, Topic, text_and_reasoning
 from .journal import JournalEntry
 from .replies import json_in
@@ -51,7 +52,7 @@ class AnswerMaker:
                 yield Drop(example.row, "duplicate", messages[-1]["content"])
                 continue
             seen.add(prompt)
-            sent = _instructed(messages, self._settings.system, self._shape)
+            sent = instructed(messages, self._settings.system, self._shape)
             yield Topic(example.row, sent, example.data, tools)
         if seen and self._scorer:
             check_rewards(self._settings.graders, has_answers, noun="grader")
@@ -93,7 +94,7 @@ class AnswerMaker:
         (high, best), (low, worst) = (pick(scored, key=lambda one: one[0]) for pick in (max, min))
         if settings.min_score is not None and high < settings.min_score:
             return Drop(topic.row, "low", f"{high:g} for: {best['content']}")
-        prompt = _instructed(topic.source["messages"], settings.system if settings.keep_system else None)
+        prompt = instructed(topic.source["messages"], settings.system if settings.keep_system else None)
         cells: dict[str, Any]
         if settings.keep == "best":
             # Earlier answers in a conversation are not the teacher's.
@@ -124,13 +125,6 @@ class AnswerMaker:
         except ValueError:
             return Drop(entry.row, "malformed", f"It is not JSON: {text or entry.reply.tool_calls}")
         return answer | {"reasoning_content": reasoning} if reasoning else answer
-
-
-def _instructed(messages: list[Message], *instructions: str | None) -> list[Message]:
-    """With these before the row's own system prompt: many templates take only one."""
-    own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
-    text = "\n\n".join(filter(None, [*instructions, *own]))
-    return [{"role": "system", "content": text}, *messages[len(own) :]] if text else messages
 
 
 def _examples(mapper: Mapper) -> Iterator[Example | Skip]:

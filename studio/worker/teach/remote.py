@@ -8,11 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ...data.examples.messages import Message
-from ...data.records import to_json
 from ...endpoints import Endpoint, EndpointClient, Reply, RequestRefusedError, UnavailableError
 from ...errors import InputError, TuneloftError
 from ...protocol.specs import GenerateSpec
+from .asking import as_api_messages
 from .interface import Drop, Topic
 from .journal import Journal, JournalEntry, Key
 
@@ -135,7 +134,7 @@ class RemoteWriter:
             raise TuneloftError(f"{error}{kept}") from None
 
     def _chat(self, topic: Topic) -> Reply:
-        settings, shape, messages = self._settings, self._format, _as_sent(topic.messages)
+        settings, shape, messages = self._settings, self._format, as_api_messages(topic.messages)
         options = {
             "max_tokens": settings.max_tokens,
             "temperature": settings.temperature,
@@ -160,21 +159,3 @@ class RemoteWriter:
         if not self._has_told_of_waiting:
             self._has_told_of_waiting = True
             self._tell(f"{cause}. Such requests are sent again after a wait, and the log lists them.")
-
-
-def _as_sent(messages: list[Message]) -> list[Message]:
-    """The API takes no marks on turns, a call's arguments as text, and an id for each call and its result."""
-    sent, unanswered = [], list[str]()
-    for place, message in enumerate(messages):
-        turn = {"role": message["role"], "content": message["content"]}
-        for index, call in enumerate(message.get("tool_calls", ())):
-            id, function = call.get("id") or f"c{place:04}{index:04}", dict(call["function"])
-            if not isinstance(arguments := function.get("arguments", {}), str):
-                function["arguments"] = to_json(arguments)
-            turn.setdefault("tool_calls", []).append({"id": id, "type": "function", "function": function})
-            unanswered.append(id)
-        if message["role"] == "tool" and unanswered:
-            due = unanswered.pop(0)
-            turn["tool_call_id"] = message.get("tool_call_id") or due
-        sent.append(turn)
-    return sent
