@@ -12,7 +12,6 @@ from ..errors import InputError, NotFoundError
 from ..store import history
 from ..store.database import Store
 from ..store.tables import Run
-from ..tasks import TASKS
 from .runs import find_run, run_history
 from .scores import ScoreGroup, score_table, versioned
 from .versions import surviving_family
@@ -29,8 +28,11 @@ OF_VERSIONS = (
     "version's expected answers. Two runs on the same rows are both marked against the later version."
 )
 _BESIDES_THE_DATA = set(CHANGE_THE_MEASURE) - {"dataset"}
-OF_TASKS = dict.fromkeys(metric.key for task in TASKS.values() for metric in task.metrics)
-CSV_COLUMNS = ["run_id", "run_name", *history.COMMON, *OF_TASKS, "held_out_loss"]
+# Programs may read these by position, so any other metric follows them, and only where a run has it.
+CSV_COLUMNS = [
+    *("run_id", "run_name", *history.COMMON, "reward_margin", "reward_accuracy", "reward", "kl"),
+    *("completion_length", "cut_off_share", "no_spread_share", "held_out_loss"),
+]
 OF_EACH_RANK = ("tokens", "seconds", "memory_bytes")
 
 
