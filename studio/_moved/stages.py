@@ -3,5 +3,5 @@
 from ..protocol.specs import STAGES
 
 MODULES = {name: f".jobs.{stage.module}" for name, stage in STAGES.items()}
-WITHOUT_TORCH = tuple(name for name, stage in STAGES.items() if not stage.needs_torch)
+WITHOUT_TORCH = ("import", "prepare", "push", "try", "fetch")
 DOING = {name: stage.doing for name, stage in STAGES.items()}

@@ -255,7 +255,7 @@ def test_a_bad_file_fails_its_run_until_it_is_put_right(queue, rows_file):
         ("x" * 4000, "There is no file"),
         ("sample:nothing", "Choose from"),
         ("ffffffffffff", "not in this studio"),
-        (".", "not a file"),
+        ("/dev/null", "not a file"),
     ],
     ids=lambda value: repr(value[:20]),
 )

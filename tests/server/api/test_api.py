@@ -62,7 +62,7 @@ def test_a_bad_upload_is_answered_with_the_cause(studio):
     response = studio.client.post("/api/datasets", files={"file": ("paper.csv", b"%PDF-1.7")})
 
     assert response.status_code == 400
-    assert "paper.csv is a PDF" in response.json()["detail"]
+    assert "paper.csv is a damaged or cut-off PDF" in response.json()["detail"]
 
 
 def test_every_mistake_in_a_recipe_is_named(studio):

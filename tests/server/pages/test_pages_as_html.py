@@ -46,8 +46,10 @@ def problem_at(response, field):
 
 def test_every_recipe_field_is_in_the_wizard_with_its_help(client, draft):
     client.get(f"{draft}/data")
-    client.post(f"{draft}/data", data={"task": "grpo"})
-    pages = "".join(client.get(f"{draft}/{step}").text for step in ("source", "data", "model", "settings"))
+    pages, steps = "", ("source", "data", "model", "settings")
+    for task in ("kto", "grpo"):
+        client.post(f"{draft}/data", data={"task": task})
+        pages += "".join(client.get(f"{draft}/{step}").text for step in steps)
     words = html.unescape(re.sub("</?code>", "`", pages))
     of_cluster = {f"cluster_{name}": field for name, field in Cluster.model_fields.items()}
     for name, field in (Recipe.model_fields | of_cluster).items():

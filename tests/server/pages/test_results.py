@@ -155,7 +155,7 @@ def test_the_playground_asks_both_models_and_can_be_stopped(page, studio, run):
     say(page, "forever")
     expect(page.locator(".conversation", has_text="more more").first).to_be_visible()
     press(page, "Stop")
-    expect(page.locator(".conversation > :last-child")).to_have_text(["Stopped"] * 2)
+    expect(page.locator(".conversation > :nth-last-child(1 of :not(button))")).to_have_text(["Stopped"] * 2)
     wait_until(lambda: not (studio.home / "jobs" / "playground" / "answering").exists())
 
     say(page, "refuse")
