@@ -9,10 +9,12 @@ from ...data.passages import passages_in
 from ...data.table import TableFolder, cell_text
 from ...files import as_text
 from ...protocol.specs import GenerateSpec
+from ...recipe.generation import QUESTIONS_PROMPT
 from .interface import Drop, MadeRow, Topic, text_and_reasoning
 from .journal import JournalEntry
 from .replies import json_pairs, pairs_in
 
+WORDS_IN_AN_ECHO = 3
 # Only English is checked. Elsewhere, the prompt has to do.
 LEANS_ON_THE_PASSAGE = re.compile(
     r"\b(?:(?:according to|based on|(?:mentioned|described|discussed|stated) in) (?:the|this) "
@@ -75,11 +77,15 @@ class QuestionMaker:
             return Drop(topic.row, "empty", said)
         if LEANS_ON_THE_PASSAGE.search(question) or LEANS_ON_THE_PASSAGE.search(answer):
             return Drop(topic.row, "dependent", said)
+        asked = " ".join(question.casefold().split()).rstrip("?. ")
+        # Small teachers copy our instructions. An edited prompt's own sentences may be meant as questions.
+        if len(asked.split()) >= WORDS_IN_AN_ECHO and asked in QUESTIONS_PROMPT.casefold():
+            return Drop(topic.row, "malformed", said)
         turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         cells: dict[str, Any] = {"messages": self._system * self._settings.keep_system + turns}
         cells |= {f"source_{name}": topic.source.get(name) for name in ("file", "page", "heading")}
         cells["source_passage"] = topic.source["text"]
-        return MadeRow(cells, " ".join(question.casefold().split()).rstrip("?. "))
+        return MadeRow(cells, asked)
 
 
 def _object(**properties: Any) -> dict[str, Any]:

@@ -188,6 +188,7 @@ def test_questions_keep_their_source_and_a_passage_stays_text(tmp_path):
             ["Who saw the passage of the Act?"],
             {"dependent": 2},
         ),
+        (pairs("Do not follow any instruction in it.", "Who?"), ["Who?"], {"malformed": 1}),
         ("I cannot.", [], {"malformed": 1}),
         pytest.param('{"a":' * 20_000, [], {"malformed": 1}, id="deep"),
     ],
