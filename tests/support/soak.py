@@ -87,7 +87,8 @@ class Soak:
         """Topped up, so that there is always work to disturb. Only a full disk may fail a run."""
         listed = runs.list_runs(self.store)
         for run in listed:
-            assert run.active or run.status == "finished" or " is full. " in run.error, (run.name, run.error)
+            # A full disk is met in a write, or by the plan's check of the room that a run needs.
+            assert run.active or run.status == "finished" or "Free some space" in run.error, run.error
             if run.status == "failed":
                 self.studio.client.post(f"/api/runs/{run.id}/resume").raise_for_status()
                 self.resumed += 1
