@@ -176,6 +176,8 @@ MOVED: dict[str, str] = {
     "protocol.job_folder:JobFolder.read_events": "_moved.events:read_events",
     "recipe": "recipe.schema",
     "recipe:Task": "tasks:TaskName",
+    "recipe:explain": "recipe.parsing:explain",
+    "recipe:parse_recipe": "recipe.parsing:parse_recipe",
     "recipe_file": "recipe.yaml_files",
     "rewards": "grading",
     "rewards.catalog": "grading.catalog",

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from ..endpoints import Endpoint, RequestRefusedError, key_for
 from ..errors import InputError
+from ..recipe.parsing import explain
 from ..recipe.reward import Reward, Score
-from ..recipe.schema import explain
 from .answers import without_reasoning
 from .greedy import GreedyClient
 

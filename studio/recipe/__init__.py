@@ -1,5 +1,6 @@
 """The Recipe, its YAML files, and the presets."""
 
-from .schema import Method, Parallelism, Precision, Recipe, RecipeError, Sampler, parse_recipe
+from .parsing import parse_recipe
+from .schema import Method, Parallelism, Precision, Recipe, RecipeError, Sampler
 
 __all__ = ["Method", "Parallelism", "Precision", "Recipe", "RecipeError", "Sampler", "parse_recipe"]

@@ -12,8 +12,9 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ..endpoints import Endpoint, checked_url
+from .parsing import explain
 from .reward import Reward
-from .schema import RecipeError, explain
+from .schema import RecipeError
 from .yaml_files import read_settings
 
 QUESTIONS_PROMPT = """\

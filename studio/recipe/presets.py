@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from importlib.resources import files
 
-from .schema import Recipe, parse_recipe
+from .parsing import parse_recipe
+from .schema import Recipe
 from .yaml_files import read_yaml
 
 

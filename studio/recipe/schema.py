@@ -1,7 +1,5 @@
 """The Recipe: everything a user says about a run. The form, YAML, the API and the worker all use it."""
 
-import difflib
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -11,7 +9,6 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
-    ValidationError,
     ValidationInfo,
     computed_field,
     field_validator,
@@ -34,21 +31,6 @@ Sampler = Literal["builtin", "vllm", "vllm_server"]
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4096)]
 # A constraint also makes pydantic refuse text that is not valid Unicode, which JSON can carry.
 Template = Annotated[str, StringConstraints(max_length=1_000_000)]
-
-_PLAIN_WORDS = {
-    "int_parsing": "Give a whole number, in digits alone.",
-    "int_from_float": "Give a whole number, in digits alone.",
-    "float_parsing": "Give a number, written like 3, 0.05 or 2e-4.",
-    "bool_parsing": "Give true or false.",
-    "model_type": "Give each entry with its keys, as in {key: value, other_key: value}.",
-    "list_type": "Give a list, as in [first, second].",
-}
-_NESTED: dict[str, type[BaseModel]] = {
-    "cluster": Cluster,
-    "rewards": Reward,
-    "graders": Reward,
-    "mix": MixedDataset,
-}
 
 
 class Recipe(BaseModel):
@@ -461,29 +443,3 @@ class RecipeError(InputError):
     def __init__(self, problems: dict[str, str]) -> None:
         self.problems = problems
         super().__init__("\n".join(f"{field}: {problem}" for field, problem in problems.items()))
-
-
-def parse_recipe(values: Mapping[str, Any]) -> Recipe:
-    try:
-        return Recipe.model_validate(values)
-    except ValidationError as error:
-        raise RecipeError(dict(map(explain, error.errors()))) from None
-
-
-def explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
-    """The setting that one of pydantic's errors is in, and the problem in plain words."""
-    field, *inside = [part for part in mistake["loc"] if isinstance(part, str)] or ["recipe"]
-    name = inside[-1] if inside else field
-    known = (_NESTED.get(field, Recipe) if inside else Recipe).model_fields
-    if mistake["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(re.sub(r"[ -]", "_", name.lower()), list(known), n=1)
-        problem = "There is no such setting. " + (f"Did you mean {near[0]}?" if near else "Remove it.")
-    elif mistake["type"] == "missing":
-        problem = (
-            f"This is required. {known[name].description or ''}" if name in known else "This is required."
-        )
-    elif mistake["type"] == "string_type" and isinstance(mistake["input"], dict):
-        problem = 'Put the text in quotes, as in "{column}": YAML reads bare braces as a mapping.'
-    else:
-        problem = _PLAIN_WORDS.get(mistake["type"], mistake["msg"].removeprefix("Value error, ") + ".")
-    return field, (f"{name}: {problem}" if inside else problem).strip()

@@ -12,7 +12,7 @@ from ..files import as_text, write_whole
 from ..grading.judge import recipient, what_is_sent
 from ..protocol.outside import GIVEN_ANSWERS, GIVEN_VERDICT, OutsideModel
 from ..queue import states
-from ..recipe.schema import explain
+from ..recipe.parsing import explain
 from ..store.database import Store
 from ..store.json_columns import readable
 from ..store.tables import Evaluation

@@ -10,7 +10,7 @@ from sqlalchemy import JSON, ColumnElement, Dialect, Text, TypeDecorator, case, 
 
 from ..errors import InputError
 from ..recipe import Recipe
-from ..recipe.schema import explain
+from ..recipe.parsing import explain
 
 
 class UnreadableRecipe(Recipe):

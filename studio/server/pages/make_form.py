@@ -19,7 +19,7 @@ from ...recipe.generation import (
     GenerationSettings,
     parse_generation,
 )
-from ...recipe.schema import explain
+from ...recipe.parsing import explain
 from ...service import credentials
 from ...store.database import Store
 from ...store.tables import Generation

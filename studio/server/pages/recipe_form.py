@@ -12,8 +12,8 @@ from yaml import YAMLError
 from ...recipe import Recipe, RecipeError, parse_recipe
 from ...recipe.chat_templates import is_template_text
 from ...recipe.cluster import ONLY_FOR, Cluster
+from ...recipe.parsing import explain
 from ...recipe.reward import Reward
-from ...recipe.schema import explain
 from ...recipe.yaml_files import read_yaml
 from ...tasks import TASKS, task_named
 from . import reward_form

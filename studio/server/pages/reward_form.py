@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from ...errors import InputError
 from ...grading.catalog import BUILT_INS, STARTER_CODE, STARTER_NAME, Noun, check_rewards
 from ...grading.judge import what_is_sent
+from ...recipe.parsing import explain
 from ...recipe.reward import Reward
-from ...recipe.schema import explain
 
 Entry = dict[str, str]
 # The recipe's key, which is also the step's name.
