@@ -9,6 +9,7 @@ between; the moment that a fault hits also depends on the machine.
 
 import argparse
 import random
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -43,6 +44,8 @@ FAULTS = {
     "full disk, no server": 1,
 }
 PATIENCE_SECONDS = 1800
+# Met in a write, or by the plan's check of the room that a run needs.
+FULL_DISK = re.compile(r" is full\. |^The run needs .* on the disk of ")
 
 
 def options():
@@ -87,8 +90,8 @@ class Soak:
         """Topped up, so that there is always work to disturb. Only a full disk may fail a run."""
         listed = runs.list_runs(self.store)
         for run in listed:
-            # A full disk is met in a write, or by the plan's check of the room that a run needs.
-            assert run.active or run.status == "finished" or "Free some space" in run.error, run.error
+            if not run.active and run.status != "finished":
+                assert FULL_DISK.search(run.error), (run.name, run.error)
             if run.status == "failed":
                 self.studio.client.post(f"/api/runs/{run.id}/resume").raise_for_status()
                 self.resumed += 1
