@@ -37,6 +37,11 @@ class JobFolder:
         return self.path / "stop"
 
     @property
+    def finish_request(self) -> Path:
+        """Asks a train job to take no more steps, and to make its result of the newest checkpoint."""
+        return self.path / "finish"
+
+    @property
     def start(self) -> Path:
         """For `start_from`, the earlier run's result, put here before the prepare job."""
         return self.path / "start"

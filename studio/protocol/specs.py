@@ -19,6 +19,7 @@ DEFAULT_QUANTISATION: Quantisation = "Q8_0"
 TrialStage = Literal["try", "sample"]
 GenerateStage = Literal["generate", "generate_here"]
 ExportStage = Literal["export", "export_now"]
+ChatStage = Literal["chat", "chat_beside"]
 
 
 class ImportSpec(BaseModel):
@@ -160,9 +161,12 @@ class FetchSpec(BaseModel):
 
 
 class ChatSpec(BaseModel):
-    """Answer each `chat.Question` that comes to a Unix socket, until none has come for a while."""
+    """Answer each `chat.Question` that comes to a Unix socket, until none has come for a while.
 
-    kind: Literal["chat"] = "chat"
+    `chat_beside` is for a small model while other jobs have the devices. It answers on the CPU.
+    """
+
+    kind: ChatStage = "chat"
     idle_seconds: float
 
 
@@ -208,4 +212,5 @@ STAGES = {
     "generate_here": Stage("generate", "Starting", needs_torch=True, needs_device=True),
     "fetch": Stage("fetch", "Fetching llama.cpp"),
     "chat": Stage("chat", "Starting", needs_torch=True, needs_device=True),
+    "chat_beside": Stage("chat", "Starting", needs_torch=True),
 }

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from sqlmodel import Session
 
 from ..hardware import detect
-from ..hardware.device import Device
+from ..hardware.device import MASKS, Device
 from ..recipe import Recipe, RecipeError
 from ..store.database import Store
 from ..store.tables import Chat, Job, Run, now
@@ -81,6 +81,8 @@ def _free_bytes() -> dict[str, int]:
 
 def in_sight_of(job: Job) -> dict[str, str | None]:
     """A plan is made for the first device in sight, so that is the emptiest."""
+    if job.stage == "chat_beside":
+        return dict.fromkeys(MASKS, "")
     if job.stage == "prepare" and len(pool()) > 1:
         room = _free_bytes()
         return _mask(sorted(pool(), key=lambda name: -room.get(name, 0)))
@@ -168,7 +170,7 @@ def due(active: Sequence[Job], candidates: Sequence[Job]) -> Iterator[tuple[Job,
         if job.stage not in states.ON_DEVICE:
             if now() - job.queued_at < TIME_TO_PREPARE:
                 promised += needed_by(job)
-            has_place = light_places > 0 or job.stage == "export_now"
+            has_place = light_places > 0 or job.stage in ("export_now", "chat_beside")
             if not job.launched_at and has_place and not job.waits_for_data:
                 light_places -= 1
                 yield job, None

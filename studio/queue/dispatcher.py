@@ -111,7 +111,7 @@ class Dispatcher:
             self._await_datasets(importing)
             jobs = self._active_jobs()
         chat = next((job for job in jobs if isinstance(job, Chat) and not job.stopping), None)
-        if chat and devices.rivals_of_chat(jobs):
+        if chat and chat.stage in states.ON_DEVICE and devices.rivals_of_chat(jobs):
             states.stop_if_active(self._store, Chat, chat.id)
             jobs = self._active_jobs()
         self._at_work = [job for job in jobs if job.launched_at]

@@ -266,7 +266,7 @@ class ChatKind(JobKind[Chat]):
     title = "the playground"
 
     def spec(self, store: Store, job: Chat) -> specs.Spec:
-        return specs.ChatSpec(idle_seconds=IDLE_SECONDS)
+        return specs.ChatSpec(kind=cast(specs.ChatStage, job.stage), idle_seconds=IDLE_SECONDS)
 
     def tidy(self, store: Store, session: Session, job: Chat) -> None:
         # What a killed worker left.

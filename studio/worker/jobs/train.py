@@ -18,7 +18,7 @@ from ...planning.advice import Adviser
 from ...planning.costs import RUNTIME_BYTES, keeps_reference
 from ...planning.plan import Note
 from ...planning.steps import full_lengths, steps_for
-from ...protocol.events import RewindEvent
+from ...protocol.events import HeldOutEvent, RewindEvent
 from ...protocol.job_folder import JobFolder
 from ...protocol.manifest import Manifest, inherited_adapter
 from ...protocol.results import Outcome, Prepared
@@ -88,6 +88,9 @@ class Training:
         self.checkpoints = Checkpoints(folder, recipe.keep_checkpoints)
         self.resumed_step = self.checkpoints.go_back_to_whole()
         folder.append(RewindEvent(step=self.resumed_step))
+        self.only_finishes = ranks.gather(folder.finish_request.exists())[0]
+        if self.only_finishes and not self.resumed_step:
+            raise TuneloftError("No checkpoint is whole, so there is nothing to finish with. Resume the run.")
 
         announce(folder, f"Loading {self.prepared.model.name}")
         self.tokenizer = AutoTokenizer.from_pretrained(
@@ -119,7 +122,7 @@ class Training:
             self.supervisor.release()
         with Tracking(self.folder, self.recipe, self.resumed_step) as tracking:
             meter = Meter(self.steps, learning.total_steps, learning.eval_steps)
-            step, last_held_out_loss = self._train(meter, tracking)
+            step, last_held_out_loss = self._finish() if self.only_finishes else self._train(meter, tracking)
 
             announce(self.folder, "Saving the result")
             self.supervisor.release()
@@ -177,6 +180,18 @@ class Training:
         if step < total and not self.monitor.ended_early:
             raise Stopped
         return step, self.monitor.held_out_loss
+
+    def _finish(self) -> tuple[int, float | None]:
+        """The resumed step, and its held-out loss."""
+        step, total = self.resumed_step, self.plan.learning.total_steps
+        announce(self.folder, f"Measuring step {step:,}")
+        # Engines ask it how much room to leave.
+        self.trainer.create_optimizer()
+        figures = self.trainer.held_out_figures()
+        if "loss" in figures:
+            self.folder.append(HeldOutEvent.model_validate({"step": step, **figures}))
+        tell(self.folder, Note(text=f"Finished at step {step:,} of {total:,}, as asked."))
+        return step, figures.get("loss")
 
     def _plan_the_evaluation(self) -> "RunEvaluation | None":
         if not len(self.held_out):
