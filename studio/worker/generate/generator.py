@@ -1,43 +1,37 @@
-"""Writes answers to a batch of prompts. Everything that generates goes through `Generator.stream`.
+"""Writes answers. Everything that generates does so through a `Scheduler` that a `Generator` has made.
 
 transformers' `generate` would apply the publisher's sampling defaults, and Unsloth's version of it also
 changes the model's mode and compiles.
 """
 
 import traceback
-from collections import abc
+from collections import abc, deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from ..distributed import ranks
 from ..engine.check import check_decoding
 from ..engine.interface import UnsuitableError
+from ..engine.packed.kernels import Kernels
 from ..model.precision import inference
-from .graph_decoding import GraphDecoding
+from .graph_decoding import GraphDecoder, GraphDecoding, longest_tuned
+from .plain_decoding import PlainDecoder, PlainDecoding
+from .requests import GREEDY, GenerationRequest, Sampling
+from .rows import Decoder
+from .scheduler import Scheduler, context_of
 
+__all__ = ["GREEDY", "Decoding", "Generator", "PlainDecoding", "Sampling", "requests_for", "stop_ids_of"]
 
-@dataclass(frozen=True)
-class Sampling:
-    """At temperature 0 the likeliest token is always taken."""
-
-    temperature: float = 0.0
-    top_p: float = 1.0
-    # 0 for no limit.
-    top_k: int = 0
-    seed: int | None = None
-
-
-GREEDY = Sampling()
-# For each model that has been checked, whether tuned decoding suits it.
-_SUITED: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+MOST_ROWS = {"cuda": 32, "cpu": 16}
+# For each model that has been checked, the kernels with which tuned decoding is right, if any.
+_SUITED: WeakKeyDictionary[Any, Kernels | None] = WeakKeyDictionary()
 
 
 class Decoding(Protocol):
@@ -46,26 +40,50 @@ class Decoding(Protocol):
     def advance(self, tokens: Tensor, unfinished: Sequence[int]) -> Tensor: ...
 
 
-class Constraint(Protocol):
-    def restrict(self, logits: Tensor, places: Sequence[int]) -> Tensor:
-        """With the tokens ruled out that cannot come next. There is a row for each of these prompts."""
-
-    def accept(self, tokens: dict[int, int]) -> None: ...
-
-
 def stop_ids_of(model: Any, trained: Collection[int]) -> frozenset[int]:
     """The base model ends its answers in its own way, which may not be the trained one."""
     own = getattr(model.generation_config, "eos_token_id", None)
     return frozenset([*trained, *(own if isinstance(own, list) else [] if own is None else [own])])
 
 
+def requests_for(
+    prompts: Sequence[Sequence[int]], max_tokens: int, sampling: Sampling
+) -> list[GenerationRequest]:
+    """Each has a seed of its own, so that equal prompts get different answers."""
+    seeds = (None if sampling.seed is None else hash((sampling.seed, n)) for n in range(len(prompts)))
+    return [
+        GenerationRequest(prompt, max_tokens, replace(sampling, seed=seed))
+        for prompt, seed in zip(prompts, seeds, strict=True)
+    ]
+
+
 class Generator:
     def __init__(
         self, model: Any, dtype: torch.dtype, stop_ids: Collection[int], tell: Callable[[str], None] = print
     ) -> None:
-        """`tell` hears why the slower way is taken, once for each model."""
+        """`tell` hears why a slower way is taken, once for each model."""
         self._model, self._dtype, self._tell = model, dtype, tell
         self.stop_ids = frozenset(stop_ids)
+
+    def scheduler(
+        self, most_rows: int | None = None, longest: int | None = None, keeps_cache: bool = False
+    ) -> Scheduler:
+        """It writes `most_rows` answers at a time. `longest` counts a prompt with its answer.
+
+        Unless it `keeps_cache`, a large cache is given back whenever no request is left.
+        """
+        model, dtype = self._model, self._dtype
+        most_rows, longest = most_rows or MOST_ROWS[model.device.type], longest or context_of(model)
+        switch = longest_tuned(model)
+
+        def decoder_for(too_long: bool) -> Decoder:
+            if too_long:
+                self._tell_why_plain(f"this model encodes positions differently past {switch:,} tokens")
+            elif run := self._kernels():
+                return GraphDecoder(model, dtype, run, min(longest, switch), most_rows, keeps_cache)
+            return PlainDecoder(model, dtype)
+
+        return Scheduler(model, self.stop_ids, decoder_for, most_rows, longest, switch)
 
     def write(self, prompts: Sequence[Sequence[int]], max_tokens: int, sampling: Sampling) -> list[list[int]]:
         answers: list[list[int]] = [[] for _ in prompts]
@@ -76,97 +94,51 @@ class Generator:
         return answers
 
     def stream(
-        self,
-        prompts: Sequence[Sequence[int]],
-        max_tokens: int,
-        sampling: Sampling = GREEDY,
-        constraint: Constraint | None = None,
+        self, prompts: Sequence[Sequence[int]], max_tokens: int, sampling: Sampling = GREEDY
     ) -> abc.Generator[dict[int, int], None, None]:
-        """For each step, the new token of every unfinished prompt, by its place. Stop tokens are included.
+        """For each step, the new token of every unfinished prompt, by its place. Stop tokens are included."""
+        if not prompts or max_tokens < 1:
+            return
+        places = {request: n for n, request in enumerate(requests_for(prompts, max_tokens, sampling))}
+        # Some prompts are read before others, and their tokens wait here.
+        ahead: dict[int, deque[tuple[int, bool]]] = {place: deque() for place in places.values()}
+        with closing(self.scheduler(len(prompts), max(map(len, prompts)) + max_tokens)) as scheduler:
+            for events in scheduler.finish(list(places)):
+                for event in events:
+                    assert event.token is not None
+                    ahead[places[event.request]].append((event.token, event.finish is not None))
+                while ahead and all(ahead.values()):
+                    step = {place: tokens.popleft() for place, tokens in ahead.items()}
+                    ahead = {place: tokens for place, tokens in ahead.items() if not step[place][1]}
+                    yield {place: token for place, (token, _) in step.items()}
 
-        Gradients are off until the iterator ends or is closed.
-        """
-        # Its own source of chance, so that training's is left alone.
-        chance = torch.Generator(self._model.device)
-        chance.manual_seed(chance.seed() if sampling.seed is None else sampling.seed % 2**63)
-        unfinished, tokens = list(range(len(prompts))), None
-        with inference(self._model, self._dtype):
-            decoding = self._decoding(max(map(len, prompts)) + max_tokens)
-            for _ in range(max_tokens):
-                logits = decoding.start(prompts) if tokens is None else decoding.advance(tokens, unfinished)
-                logits = constraint.restrict(logits, unfinished) if constraint else logits
-                chosen = ranks.agreed(self._model, _choose(logits.float(), sampling, chance).tolist())
-                written = dict(zip(unfinished, chosen, strict=True))
-                if constraint:
-                    constraint.accept(written)
-                yield written
-                if not (unfinished := [place for place in unfinished if written[place] not in self.stop_ids]):
-                    return
-                tokens = torch.tensor([written[place] for place in unfinished], device=logits.device)
+    def _kernels(self) -> Kernels | None:
+        if self._model not in _SUITED:
+            _SUITED[self._model] = self._first_that_is_right()
+        return _SUITED[self._model]
 
-    def _decoding(self, longest: int) -> Decoding:
+    def _first_that_is_right(self) -> Kernels | None:
+        run = Kernels(False)
+        if reason := self._obstacle(lambda: run):
+            self._tell_why_plain(reason)
+            return None
+        return run
+
+    def _obstacle(self, kernels: Callable[[], Kernels]) -> str | None:
         model, dtype = self._model, self._dtype
+        if ranks.is_sharded(model):
+            return "it needs the whole model on one GPU"
         try:
-            if model not in _SUITED:
-                if ranks.is_sharded(model):
-                    raise UnsuitableError("it needs the whole model on one GPU")
-                check_decoding(model, dtype, lambda length: GraphDecoding(model, dtype, length))
-                _SUITED[model] = True
-            if _SUITED[model]:
-                return GraphDecoding(model, dtype, longest)
+            with inference(model, dtype):
+                check_decoding(model, dtype, partial(GraphDecoding, model, dtype, run=kernels()))
         except torch.OutOfMemoryError:
             raise
+        except UnsuitableError as error:
+            return str(error)
         except Exception as error:  # A kernel that this card or this build lacks, for one.
-            if not (expected := isinstance(error, UnsuitableError)):
-                traceback.print_exc()
-            reason = str(error) if expected else f"it failed to start ({type(error).__name__})"
-            self._tell(f"Tuned decoding is not used: {reason}. Answers come from the slower forward pass.")
-            _SUITED[model] = False
-        return PlainDecoding(model)
+            traceback.print_exc()
+            return f"it failed to start ({type(error).__name__})"
+        return None
 
-
-class PlainDecoding:
-    """The model's own forward pass and cache, for any architecture. Finished rows stay in the batch."""
-
-    def __init__(self, model: Any) -> None:
-        self._model, self._cache = model, None
-
-    def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        rows = [torch.tensor(prompt, device=self._model.device) for prompt in prompts]
-        present = [torch.ones_like(row) for row in rows]
-        self._mask = pad_sequence(present, batch_first=True, padding_side="left")
-        return self._forward(pad_sequence(rows, batch_first=True, padding_side="left"))
-
-    def advance(self, tokens: Tensor, unfinished: Sequence[int]) -> Tensor:
-        ids = tokens.new_zeros(len(self._mask), 1)
-        ids[list(unfinished), 0] = tokens
-        self._mask = torch.cat([self._mask, torch.ones_like(ids)], dim=1)
-        return self._forward(ids)[list(unfinished)]
-
-    def _forward(self, ids: Tensor) -> Tensor:
-        output = self._model(
-            input_ids=ids,
-            attention_mask=self._mask,
-            position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            past_key_values=self._cache,
-            use_cache=True,
-            logits_to_keep=1,
-        )
-        if (cache := output.past_key_values) is None:
-            raise NotImplementedError("this model returns no cache of keys and values")
-        self._cache = cache
-        logits: Tensor = output.logits[:, -1]
-        return logits
-
-
-def _choose(logits: Any, sampling: Sampling, chance: torch.Generator) -> Tensor:
-    # Dividing by less would overflow, and changes nothing.
-    if sampling.temperature < 1e-4:
-        return torch.argmax(logits, dim=-1)
-    logits = logits / sampling.temperature
-    no_history: Any = None
-    if sampling.top_k:
-        logits = TopKLogitsWarper(sampling.top_k)(no_history, logits)
-    if sampling.top_p < 1:
-        logits = TopPLogitsWarper(sampling.top_p)(no_history, logits)
-    return torch.multinomial(logits.softmax(-1), 1, generator=chance)[:, 0]
+    def _tell_why_plain(self, reason: str) -> None:
+        self._tell(f"Tuned decoding is not used: {reason}. Answers come from the slower forward pass.")

@@ -1,229 +1,335 @@
-"""Writes tokens one at a time through the tuned layers, replayed from a CUDA graph on a GPU.
+"""Writes tokens through the tuned layers. On a GPU a step, with its sampling, is one replay of a CUDA graph.
 
-A token is over a thousand small kernels. Keys and values live in buffers of a fixed size, so that one graph
-serves every position; it is captured again when they have to grow.
+Prompts are read end to end, outside the graphs. There is a graph for each size of batch that is met, and all
+are captured again when the cache has to grow.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from math import ceil
-from typing import Any
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from ...planning.steps import split_packed
 from ..engine.interface import UnsuitableError
-from ..engine.packed import attention, delta_rule, kernels
 from ..engine.packed.decoder import decoder_for
 from ..engine.packed.gradients import AdapterCopies
 from ..engine.packed.head import Head
-from ..engine.packed.passes import capture_stream, warming_up
+from ..engine.packed.kernels import Kernels
+from ..engine.packed.passes import to_device
+from ..model.precision import autocast, uncompiled
+from .drawing import Drawing, Extras, draw_once, score_prompt, upload
+from .linears import Linears
+from .paged_cache import PAGE, Cache, PagedCache, Reading, Writing, pages_for
+from .replays import Replay
+from .requests import GenerationRequest
+from .rows import Row
+from .scheduler import context_of, vocabulary_of
 
-# Most prompt tokens in one pass, and how many positions the buffers grow by.
+__all__ = ["Cache", "GraphDecoder", "GraphDecoding", "longest_tuned"]
+
+# Most prompt tokens in one pass, and the tokens for each row that the cache grows by, at least.
 PROMPT_TOKENS = 8192
 GROWTH = {"cuda": 256, "cpu": 32}
-# By layer: keys and values, each [rows, heads, positions, width].
-Cache = dict[int, tuple[Tensor, Tensor]]
-# By layer and kind: what a recurrent layer keeps for each row, which does not grow.
-States = dict[tuple[int, str], Tensor]
+# Shares of the free memory that the cache may grow into, and that joined weights may take.
+CACHE_SHARE, JOINED_SHARE = 0.5, 0.25
+# For this many rows or fewer, a large model waits for its weights and not for launches, and is not joined.
+FEW_ROWS, SMALL_MODEL_BYTES = 32, 4 * 2**30
+# A larger cache is given back when no row is left.
+IDLE_BYTES = 2**29
+GRAPH_ROWS = (1, 4, 16, 32, 64, 96, 128, 192)
+# Steps that a batch spends in a graph that is too large, before it is worth capturing a smaller.
+PATIENCE = 48
+
+
+def longest_tuned(model: Any) -> int:
+    """Past this, some models encode every position differently."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("longrope", "dynamic"):
+        return sys.maxsize
+    return rope.get("original_max_position_embeddings") or context_of(model)
+
+
+def spare_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return int(psutil.virtual_memory().available)
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+    return int(min(free, allowed - torch.cuda.memory_reserved(device)))
+
+
+class _Shape(NamedTuple):
+    rows: int
+    pages: int
+    extras: Extras
+
+
+class _Buffers(NamedTuple):
+    # Each row's seat, position and pages.
+    places: Tensor
+    ids: Tensor
+    embedded: Tensor
+    drawing: Drawing
+    replay: Replay | None
+
+
+class GraphDecoder:
+    """A `rows.Decoder`, for rows of up to `longest` tokens."""
+
+    def __init__(
+        self, model: Any, dtype: torch.dtype, run: Kernels, longest: int, most_rows: int, keeps_cache: bool
+    ) -> None:
+        self._device, self._dtype, self._run = model.device, dtype, run
+        self._config, self._vocabulary = model.config.get_text_config(), vocabulary_of(model)
+        self._most_rows, self._keeps_cache = most_rows, keeps_cache
+        self.runs_ahead = self._on_gpu = self._device.type == "cuda"
+        self._embedding, self.head = model.get_input_embeddings(), Head(model, dtype, run)
+        # PEFT's head for trained token rows copies from the host, which a graph cannot hold.
+        self._draws_in_graph = type(model.get_output_embeddings()) is torch.nn.Linear
+        self._linears = Linears(dtype)
+        with self._computing():
+            self._layers = decoder_for(
+                model, dtype, AdapterCopies(dtype), run, longest, project=self._linears
+            )
+            size = self._linears.bytes_to_join
+            repays = self._on_gpu and (most_rows > FEW_ROWS or size <= SMALL_MODEL_BYTES)
+            if repays and size <= JOINED_SHARE * spare_bytes(self._device):
+                self._linears.join()
+        self.refresh()
+        self._seats: dict[Row, int] = {}
+        self._pages: dict[Row, list[int]] = {}
+        self._empty_the_cache()
+
+    def admit(self, waiting: Sequence[Row], places: int) -> int:
+        prompts: set[tuple[int, ...]] = set()
+        tokens, pages = 0, [0]
+        # A GPU reads many prompts as quickly as one, so it reads more than have a place yet.
+        for row in waiting[: None if self._on_gpu else places]:
+            length = len(prompt := row.tokens)
+            is_new = prompt not in prompts
+            if is_new and tokens and tokens + length > PROMPT_TOKENS:
+                break
+            prompts.add(prompt)
+            tokens += length * is_new
+            pages.append(pages[-1] + (pages_for(length) if is_new else 1))
+        count = len(pages) - 1
+        # A page is kept back for each row that is being answered.
+        while count and not self._have(pages[count] + len(self._seats), waiting[:count]):
+            count //= 2
+        return count
+
+    def read(self, rows: Sequence[Row]) -> Tensor:
+        with self._computing():
+            drawn = draw_once(self.head.logits(self.last_states(rows)), rows, self._run)
+            self.feed(rows, drawn[:, 0].long())
+        return drawn
+
+    def make_room(self, rows: Sequence[Row]) -> bool:
+        growing = [row for row in rows if row.position == len(self._pages[row]) * PAGE]
+        if not self._have(len(growing), ()):
+            return False
+        for row in growing:
+            self._pages[row] += self.cache.take(1)
+        return True
+
+    def advance(self, rows: Sequence[Row]) -> Tensor:
+        with self._computing():
+            return self.step(rows)[1]
+
+    def release(self, row: Row) -> None:
+        self.cache.give_back(self._pages.pop(row))
+        self.cache.free_seats.append(self._seats.pop(row))
+
+    def rest(self) -> None:
+        cache = self.cache
+        if (
+            not self._keeps_cache
+            and cache.pages * cache.page_bytes + cache.seats * cache.seat_bytes > IDLE_BYTES
+        ):
+            del cache
+            self._empty_the_cache()
+            torch.cuda.empty_cache()
+
+    def refresh(self) -> None:
+        self._linears.refresh()
+
+    def last_states(self, rows: Sequence[Row]) -> Tensor:
+        """Reads the rows' tokens into the cache. A prompt that is given several times is read once."""
+        firsts: dict[tuple[int, ...], Row] = {}
+        sources = [firsts.setdefault(row.tokens, row) for row in rows]
+        copied_pages, copied_seats = [], []
+        for row, source in zip(rows, sources, strict=True):
+            length, self._seats[row] = len(row.tokens), self.cache.free_seats.pop()
+            shared = [] if source is row else self._pages[source][: length // PAGE]
+            self._pages[row] = self.cache.take(pages_for(length) - len(shared), shared)
+            if source is not row:
+                copied_seats.append((self._seats[source], self._seats[row]))
+                if length % PAGE:
+                    copied_pages.append((self._pages[source][-1], self._pages[row][-1]))
+
+        positions = [np.arange(len(prompt)) for prompt in firsts]
+        slots = [
+            np.array(self._pages[row])[places // PAGE] * PAGE + places % PAGE
+            for row, places in zip(firsts.values(), positions, strict=True)
+        ]
+        ends = dict(zip(firsts.values(), np.cumsum([len(prompt) for prompt in firsts]).tolist(), strict=True))
+        reading = Reading(
+            self.cache,
+            positions=self._tensor(np.concatenate(positions)),
+            slots=self._tensor(np.concatenate(slots)),
+            seats=self._tensor([self._seats[row] for row in ends]),
+            bounds=self._tensor([0, *ends.values()]).int(),
+            longest=max(map(len, firsts)),
+        )
+        ids = self._tensor(np.concatenate(list(firsts)))
+        hidden = self._layers(self._embedding(ids).to(self._dtype), reading, ids)
+        if copied_seats:
+            self.cache.copy(*(self._tensor(pairs).view(-1, 2).T for pairs in (copied_pages, copied_seats)))
+        for row, source in zip(rows, sources, strict=True):
+            if row.wants_prompt_scores:
+                score_prompt(row, hidden[ends[source] - len(row.tokens) : ends[source]], self.head.logits)
+        return hidden[self._tensor([ends[source] - 1 for source in sources])]
+
+    def feed(self, rows: Sequence[Row], tokens: Tensor) -> None:
+        """These are the tokens that the rows' next step reads."""
+        self._newest[self._tensor([self._seats[row] for row in rows])] = tokens
+
+    def step(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+        """The final hidden states and what was drawn from them, with rows of padding after these."""
+        places, ids, embedded, drawing, replay = self._buffers_for(rows)
+        listed = np.zeros(places.shape, np.int64)
+        for line, row in zip(listed, rows, strict=False):
+            pages = self._pages[row]
+            line[: 2 + len(pages)] = self._seats[row], row.position, *pages
+        upload(listed, places)
+        drawing.load(rows)
+        seats = places[:, 0]
+        torch.index_select(self._newest, 0, seats, out=ids)
+        embedded.copy_(self._embedding(ids))
+
+        def draw(hidden: Tensor) -> Tensor:
+            drawn = drawing(self.head.logits(hidden))
+            self._newest[seats] = drawn[:, 0].long()
+            return drawn
+
+        def work() -> tuple[Tensor, Tensor | None]:
+            writing = Writing(self.cache, places[:, 1].contiguous(), seats, places[:, 2:], self._run)
+            hidden = self._layers(embedded, writing, ids)
+            return hidden, draw(hidden) if self._draws_in_graph else None
+
+        hidden, drawn = replay(work) if replay else work()
+        return hidden, draw(hidden) if drawn is None else drawn
+
+    def _buffers_for(self, rows: Sequence[Row]) -> _Buffers:
+        shape = _Shape(len(rows), max(len(self._pages[row]) for row in rows), Extras.of(rows))
+        if self._on_gpu:
+            shape = self._graph_shape(shape)
+        elif shape not in self._buffers:
+            self._buffers.clear()
+        if shape not in self._buffers:
+            self._buffers[shape] = _Buffers(
+                torch.zeros(shape.rows, 2 + shape.pages, dtype=torch.int64, device=self._device),
+                torch.zeros(shape.rows, dtype=torch.int64, device=self._device),
+                torch.zeros(shape.rows, self._config.hidden_size, dtype=self._dtype, device=self._device),
+                Drawing(shape.rows, self._vocabulary, shape.extras, self._device, self._run),
+                Replay(self._pool) if self._on_gpu else None,
+            )
+        return self._buffers[shape]
+
+    def _graph_shape(self, needed: _Shape) -> _Shape:
+        rows = min(size for size in (*GRAPH_ROWS, self._most_rows) if size >= needed.rows)
+        # Only Triton's attention takes no time over pages that are not there.
+        least = 16 if type(self._run) is Kernels else 64
+        shape = _Shape(rows, max(least, 1 << (needed.pages - 1).bit_length()), needed.extras)
+        self._wanted[shape] += 1
+        if shape in self._buffers or self._wanted[shape] > PATIENCE:
+            return shape
+        larger = (
+            other
+            for other in self._buffers
+            if other.rows >= rows and other.pages >= shape.pages and other.extras == shape.extras
+        )
+        return min(larger, default=shape)
+
+    def _have(self, pages: int, joining: Sequence[Row]) -> bool:
+        """Whether so many pages are free, and a seat for each of `joining`, if need be after growing."""
+        cache = self.cache
+        pages, seats = max(0, pages - len(cache.free_pages)), max(0, len(joining) - len(cache.free_seats))
+        if not (pages or seats):
+            return True
+        rows = [*self._seats, *joining]
+        # Growing costs new graphs, so it is done ahead, but not far past what the rows could ever fill.
+        usable = sum(pages_for(len(row.request.prompt) + row.request.max_tokens) for row in rows)
+        ahead = max(cache.pages, pages + len(rows) * pages_for(GROWTH[self._device.type]))
+        more_pages = pages and max(pages, min(ahead, usable - cache.pages + 1), cache.pages // 4)
+        more_seats = seats and max(seats, min(cache.seats, 2 * self._most_rows - cache.seats + 1))
+
+        def spare_pages(seats: int) -> int:
+            spare = CACHE_SHARE * spare_bytes(self._device) - seats * cache.seat_bytes
+            return int(spare // max(1, cache.page_bytes))
+
+        if spare_pages(more_seats) < more_pages:
+            torch.cuda.empty_cache()
+            more_pages, more_seats = min(more_pages, spare_pages(seats)), seats
+        # A single row may try for more than is spare: nothing could make way for it.
+        if more_pages < pages and len(rows) > 1:
+            return False
+        self._drop_graphs()
+        cache.grow(max(more_pages, pages and max(pages, 4)), more_seats)
+        self._newest = torch.cat([self._newest, self._newest.new_zeros(more_seats)])
+        return True
+
+    def _empty_the_cache(self) -> None:
+        self._drop_graphs()
+        self.cache = PagedCache(self._config)
+        # Each seat's newest token, which need not have reached the host.
+        self._newest: Tensor = torch.zeros(1, dtype=torch.int64, device=self._device)
+
+    def _drop_graphs(self) -> None:
+        if self._on_gpu:
+            # One may still be running.
+            torch.cuda.synchronize()
+        self._buffers: dict[_Shape, _Buffers] = {}
+        self._wanted: Counter[_Shape] = Counter()
+        self._pool = torch.cuda.graph_pool_handle() if self._on_gpu else None
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with torch.no_grad(), uncompiled(), autocast(self._device, self._dtype):
+            yield
+
+    def _tensor(self, values: Any) -> Tensor:
+        return to_device(np.array(values, np.int64), self._device)
 
 
 class GraphDecoding:
-    """For one batch of prompts, with the adapter as it is now. Gradients must be off."""
+    """One batch of prompts that goes on by given tokens, and its logits. Gradients must be off."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, longest: int) -> None:
-        config = model.config.get_text_config()
-        rope = getattr(config, "rope_parameters", None) or {}
-        switch = rope.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", 0)
-        if rope.get("rope_type") in ("longrope", "dynamic") and longest > switch:
+    def __init__(self, model: Any, dtype: torch.dtype, longest: int, run: Kernels | None = None) -> None:
+        if longest > (switch := longest_tuned(model)):
             raise UnsuitableError(f"this model encodes positions differently past {switch:,} tokens")
-        self._device, self._dtype, self._longest = model.device, dtype, longest
-        self._width = config.hidden_size
-        run = kernels.Kernels(False)
-        self._embedding, self._head = model.get_input_embeddings(), Head(model, dtype, run)
-        self._decoder = decoder_for(model, dtype, AdapterCopies(dtype), run, longest)
-        self._cache: Cache = {}
-        self._states: States = {}
-        # Positions that the buffers hold, and those that the longest row has filled.
-        self._room = self._reach = 0
-        # The prompt that each row of the buffers belongs to.
-        self._seated: list[int] = []
-        # The graph's inputs and its output.
-        self._positions = self._ids = self._embedded = self._hidden = torch.empty(0)
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._model, self._dtype, self._longest, self._run = model, dtype, longest, run or Kernels(False)
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        """The logits of each prompt's next token. A prompt that is given several times is read once."""
-        numbers = {prompt: n for n, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-        distinct, lengths = list(numbers), [len(prompt) for prompt in numbers]
-        self._reach = max(lengths)
-        last_states: dict[int, Tensor] = {}
-        for group in split_packed(lengths, PROMPT_TOKENS):
-            sizes = [lengths[row] for row in group]
-            bounds = self._tensor(np.cumsum([0, *sizes]))
-            reading = _Reading(
-                positions=self._tensor(np.concatenate([np.arange(size) for size in sizes])),
-                rows=self._tensor(np.repeat(group, sizes)),
-                bounds=bounds.int(),
-                longest=max(sizes),
-                cache=self._cache,
-                states=self._states,
-                cache_size=(len(distinct), self._reach),
-            )
-            ids = self._tensor(np.concatenate([distinct[row] for row in group]))
-            hidden = self._decoder(self._embedding(ids).to(self._dtype), reading, ids)
-            last_states.update(zip(group, hidden[bounds[1:] - 1], strict=True))
-
-        rows = [numbers[tuple(prompt)] for prompt in prompts]
-        self._seated = list(range(len(prompts)))
-        self._positions = self._tensor(lengths)
-        self._reseat(rows)
-        return self._head.logits(torch.stack([last_states[row] for row in rows]))
+        self._decoder = GraphDecoder(self._model, self._dtype, self._run, self._longest, len(prompts), True)
+        self._rows = [Row(GenerationRequest(ids, self._longest - len(ids)), launched=1) for ids in prompts]
+        states: list[Tensor] = []
+        while waiting := self._rows[len(states) :]:
+            if not (count := self._decoder.admit(waiting, len(waiting))):
+                raise torch.OutOfMemoryError("the prompts' keys and values do not fit")
+            states += self._decoder.last_states(waiting[:count])
+        return self._decoder.head.logits(torch.stack(states))
 
     def advance(self, tokens: Tensor, unfinished: Sequence[int]) -> Tensor:
-        """From a token for each unfinished prompt to the logits of its next."""
-        on_gpu = self._device.type == "cuda"
-        seats = {place: seat for seat, place in enumerate(self._seated)}
-        live = [seats[place] for place in unfinished]
-        # A GPU takes no longer for an empty seat, but a CPU does.
-        if self._reach + 1 >= self._room or (not on_gpu and 4 * len(live) <= 3 * len(seats)):
-            self._reseat(live)
-            self._seated, live = list(unfinished), list(range(len(live)))
-        chosen = slice(None) if len(live) == len(self._seated) else self._tensor(live)
-        self._ids[chosen] = tokens
-        self._embedded[chosen] = self._embedding(tokens).to(self._dtype)
-
-        if not on_gpu:
-            self._step()
-        elif self._graph:
-            self._graph.replay()
-        else:
-            self._graph = self._step_and_capture()
-        self._positions += 1
-        self._reach += 1
-        return self._head.logits(self._hidden[chosen])
-
-    def _reseat(self, seats: Sequence[int]) -> None:
-        """Keep these rows of the buffers, in this order, with room to grow."""
-        self._graph = None
-        self._embedded = torch.zeros(len(seats), self._width, dtype=self._dtype, device=self._device)
-        kept = self._tensor(seats)
-        self._ids = torch.zeros_like(kept)
-        # The attention kernel wants rows of its mask aligned. The last position stays empty, for sinks.
-        self._room = 16 * ceil((min(self._longest, self._reach + GROWTH[self._device.type]) + 1) / 16)
-        for name, state in self._states.items():
-            self._states[name] = state[kept]
-        for layer, pair in self._cache.items():
-            keys, values = (
-                torch.nn.functional.pad(x[kept, :, : self._reach], (0, 0, 0, self._room - self._reach))
-                for x in pair
-            )
-            self._cache[layer] = keys, values
-        self._positions = self._positions[kept]
-
-    def _step(self) -> None:
-        writing = _Writing(self._positions, self._cache, self._states, self._room)
-        self._hidden = self._decoder(self._embedded, writing, self._ids)
-
-    def _step_and_capture(self) -> torch.cuda.CUDAGraph:
-        """The trial that a capture needs is the step itself: a recurrent state must move on only once."""
-        with warming_up():
-            self._step()
-        hidden, graph = self._hidden, torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=capture_stream(), capture_error_mode="thread_local"):
-            self._step()
-        self._hidden.copy_(hidden)
-        return graph
-
-    def _tensor(self, values: Any) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.int64, device=self._device)
-
-
-@dataclass(frozen=True)
-class _Reading:
-    """Prompts laid end to end, whose keys and values are kept."""
-
-    positions: Tensor
-    rows: Tensor
-    bounds: Tensor
-    longest: int
-    cache: Cache
-    states: States
-    cache_size: tuple[int, int]
-
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        if layer not in self.cache:
-            shape = (self.cache_size[0], key.shape[1], self.cache_size[1])
-            self.cache[layer] = key.new_zeros(*shape, key.shape[2]), key.new_zeros(*shape, value.shape[2])
-        for kept, new in zip(self.cache[layer], (key, value), strict=True):
-            kept[self.rows, :, self.positions] = new
-        return attention.attend(query, key, value, self.bounds, self.longest, scale, window, sinks)
-
-    def earlier(self, layer: int, x: Tensor, count: int) -> None:
-        # Places before a row's start hold another row's values, which the convolution leaves out.
-        last = (self.bounds[1:, None] + torch.arange(-count, 0, device=x.device)).clamp(min=0)
-        self._keep((layer, "convolution"), x[last])
-
-    def recur(self, layer: int, inputs: Sequence[Tensor]) -> Tensor:
-        recalled, states = delta_rule.over_prompts(inputs, self.bounds)
-        self._keep((layer, "recurrent"), states)
-        return recalled
-
-    def _keep(self, name: tuple[int, str], values: Tensor) -> None:
-        if name not in self.states:
-            self.states[name] = values.new_zeros(self.cache_size[0], *values.shape[1:])
-        self.states[name][self.rows[self.bounds[:-1]]] = values
-
-
-class _Writing:
-    """One new token in each row, which sees what its row has kept."""
-
-    def __init__(self, positions: Tensor, cache: Cache, states: States, room: int) -> None:
-        self.positions, self._cache, self._states = positions, cache, states
-        self._ages = (positions[:, None] - torch.arange(room, device=positions.device))[:, None, None]
-        self._masks: dict[int | None, Tensor] = {}
-
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        keys, values = self._cache[layer]
-        for kept, new in (keys, key[:, :, None]), (values, value[:, :, None]):
-            kept.scatter_(2, self.positions[:, None, None, None].expand_as(new), new)
-        if window not in self._masks:
-            hidden = (self._ages < 0) | (self._ages >= (window or keys.shape[2]))
-            self._masks[window] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        # Heads that share a key stand in for several queries of one head, so no key is copied.
-        grouped = query.unflatten(1, (key.shape[1], -1))
-        mask = self._masks[window]
-        if sinks is not None:
-            mask = mask.repeat(1, *grouped.shape[1:3], 1)
-            mask[..., -1] = sinks.view(grouped.shape[1:3])
-        return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
-
-    def earlier(self, layer: int, x: Tensor, count: int) -> Tensor:
-        kept = self._states[layer, "convolution"]
-        with_this = torch.cat([kept, x[:, None]], dim=1)
-        kept.copy_(with_this[:, 1:])
-        return with_this[:, :-1]
-
-    def recur(self, layer: int, inputs: Sequence[Tensor]) -> Tensor:
-        return delta_rule.step(inputs, self._states[layer, "recurrent"])
+        rows = [self._rows[place] for place in unfinished]
+        if not self._decoder.make_room(rows):
+            raise torch.OutOfMemoryError("the answers' keys and values do not fit")
+        self._decoder.feed(rows, tokens)
+        hidden, _ = self._decoder.step(rows)
+        for row in rows:
+            row.launched += 1
+        return self._decoder.head.logits(hidden[: len(rows)])

@@ -20,6 +20,9 @@ class JsonGrammar:
         if self._start.is_error():
             raise ValueError(self._start.get_error().partition("\n")[0])
 
+    def matcher(self) -> LLMatcher:
+        return self._start.deep_copy()
+
     def constraint(self, prompts: int) -> "JsonConstraint":
         return JsonConstraint([self._start.deep_copy() for _ in range(prompts)])
 

@@ -1,11 +1,9 @@
 """A teacher on this machine: a finished run, a Hub model or a folder, through the generator."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from itertools import islice
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoTokenizer
@@ -20,10 +18,11 @@ from ...protocol.chat import fixed_text
 from ...protocol.manifest import Manifest
 from ...protocol.specs import GenerateSpec, Progress
 from ...recipe import Precision
-from ..generate.chat import LONGEST_CONTEXT
 from ..generate.generator import Generator, Sampling, stop_ids_of
 from ..generate.json_grammar import JsonGrammar
+from ..generate.requests import GenerationRequest
 from ..generate.rollouts import text_of
+from ..generate.scheduler import Scheduler, context_of
 from ..model.inference import InferenceModel, Weights
 from ..model.memory import out_of_memory_means, retry_with_less
 from ..model.precision import DTYPES
@@ -35,6 +34,12 @@ TOO_LARGE = (
 )
 # A process that runs out of RAM is killed, and cannot try again with less.
 CPU_BATCH = 8
+
+
+class _Answer(NamedTuple):
+    key: Key
+    asked_at: float
+    ids: list[int]
 
 
 class LocalWriter:
@@ -52,10 +57,11 @@ class LocalWriter:
         self._tell, self._progress = tell, progress
         self._asked: dict[Key, Topic] = {}
         self._unanswered: dict[Key, list[int]] = {}
-        self._writing: Iterator[list[Key]] = iter(())
+        self._writing: dict[GenerationRequest, _Answer] = {}
         self._batch = spec.settings.at_once
         if not (torch.cuda.is_available() or spec.settings.concurrency):
             self._batch = CPU_BATCH
+        self._scheduler: Scheduler
         self._is_loaded = False
         self._system: str | None = None
 
@@ -76,15 +82,39 @@ class LocalWriter:
         return refused or dict.fromkeys(retry_with_less(self._go_on, self._halve_the_batch))
 
     def _go_on(self) -> list[Key]:
-        """With the batch under way, or else a new one, until some replies have ended."""
-        while not (ended := next(self._writing, None)):
-            self._writing = self._write(dict(islice(self._unanswered.items(), self._batch)))
+        """Until some replies have ended."""
+        if not self._scheduler.busy:
+            # After a lack of memory, the unanswered start again.
+            self._writing = {}
+        begun = {answer.key for answer in self._writing.values()}
+        for key, prompt in self._unanswered.items():
+            if key not in begun:
+                self._submit(key, prompt)
+        ended: list[Key] = []
+        while not ended:
+            for event in self._scheduler.step():
+                assert event.token is not None
+                self._writing[event.request].ids.append(event.token)
+                if event.finish:
+                    ended.append(self._keep(self._writing.pop(event.request)))
         return ended
+
+    def _submit(self, key: Key, prompt: list[int]) -> None:
+        settings = self._spec.settings
+        request = GenerationRequest(
+            prompt,
+            min(settings.max_tokens, self._context - len(prompt)),
+            Sampling(settings.temperature),
+            constraint=self._grammar.matcher() if self._grammar else None,
+        )
+        self._scheduler.submit(request)
+        self._writing[request] = _Answer(key, time.time(), [])
 
     def _halve_the_batch(self) -> bool:
         self._batch = min(self._batch, len(self._unanswered)) // 2
         if self._batch:
             self._tell(f"The GPU ran out of memory, so the teacher's batch is now {self._batch}.")
+            self._scheduler = self._generator.scheduler(self._batch, keeps_cache=True)
         return self._batch > 0
 
     def _load(self) -> None:
@@ -92,9 +122,9 @@ class LocalWriter:
         stops = self._load_run(loaded, self._spec.weights) if self._spec.weights else self._load_model(loaded)
         model, weights = loaded.model, loaded.weights
         assert weights
-        config = model.config.get_text_config()
-        self._context: int = getattr(config, "max_position_embeddings", None) or LONGEST_CONTEXT
+        self._context = context_of(model)
         self._generator = Generator(model, DTYPES[weights.precision], stop_ids_of(model, stops), self._tell)
+        self._scheduler = self._generator.scheduler(self._batch, keeps_cache=True)
         self._grammar = None
         try:
             if self._schema is not None:
@@ -148,30 +178,9 @@ class LocalWriter:
             )
         return ids
 
-    def _write(self, batch: dict[Key, list[int]]) -> Iterator[list[Key]]:
-        settings, generator, asked_at = self._spec.settings, self._generator, time.time()
-        limit = min(settings.max_tokens, self._context - max(map(len, batch.values())))
-        # A prompt that nearly fills the context goes first, so that it cuts no other's reply short.
-        batch = {
-            key: ids
-            for key, ids in batch.items()
-            if min(settings.max_tokens, self._context - len(ids)) == limit
-        }
-        keys, prompts = list(batch), list(batch.values())
-        answers: list[list[int]] = [[] for _ in keys]
-        constraint = self._grammar.constraint(len(keys)) if self._grammar else None
-        with closing(generator.stream(prompts, limit, Sampling(settings.temperature), constraint)) as steps:
-            for tokens in steps:
-                for place, token in tokens.items():
-                    answers[place].append(token)
-                    if token in generator.stop_ids or len(answers[place]) == limit:
-                        self._keep(keys[place], prompts[place], answers[place], asked_at)
-                if ended := [keys[place] for place in tokens if keys[place] not in self._unanswered]:
-                    yield ended
-
-    def _keep(self, key: Key, prompt: list[int], answer: list[int], asked_at: float) -> None:
-        stops = self._generator.stop_ids
-        del self._unanswered[key]
+    def _keep(self, written: _Answer) -> Key:
+        (key, asked_at, answer), stops = written, self._generator.stop_ids
+        prompt = self._unanswered.pop(key)
         reply = Reply(
             text=text_of(self._tokenizer, answer, stops),
             cut_off=answer[-1] not in stops,
@@ -182,6 +191,7 @@ class LocalWriter:
         self._journal.add(
             JournalEntry(row=key[0], sample=key[1], reply=reply, asked_at=asked_at, seconds=seconds)
         )
+        return key
 
 
 def _precision() -> Precision:

@@ -106,11 +106,11 @@ def _errors_in_fp16(folder, smol):
 def _write(family, forget_the_past):
     import torch
 
-    from tuneloft.worker.generate import graph_decoding
+    from tuneloft.worker.generate import paged_cache
     from tuneloft.worker.generate.generator import GREEDY, Generator
 
     if forget_the_past:
-        graph_decoding._Writing.attend = lambda self, layer, query, *_: query
+        paged_cache.Writing.attend = lambda self, layer, query, *_: query
     model, told = _adapted_model(family, torch.float32).eval(), []
     answers = [Generator(model, torch.float32, (), told.append).write(PROMPTS, 5, GREEDY) for _ in range(2)]
     rows = [list(prompt) for prompt in PROMPTS]

@@ -47,16 +47,16 @@ def test_a_local_smollm2_answers_and_stops(tmp_path, smol):
 def fit_one_prompt_only():
     import torch
 
-    from tuneloft.worker.generate.generator import Generator
+    from tuneloft.worker.generate.graph_decoding import GraphDecoder
 
-    stream = Generator.stream
+    read = GraphDecoder.read
 
-    def cramped(self, prompts, *rest):
-        if len(prompts) > 1:
+    def cramped(self, rows):
+        if len(rows) > 1:
             raise torch.OutOfMemoryError
-        return stream(self, prompts, *rest)
+        return read(self, rows)
 
-    Generator.stream = cramped
+    GraphDecoder.read = cramped
 
 
 def test_a_local_smollm2_is_held_to_a_schema_and_makes_do_with_little_memory(tmp_path, smol):

@@ -11,6 +11,7 @@ from .fused import FusedDecoder
 from .gradients import AdapterCopies
 from .kernels import Kernels
 from .packing import Context
+from .projections import Project
 from .twin import TwinDecoder
 
 
@@ -27,11 +28,12 @@ def decoder_for(
     longest: int,
     checkpointed_layers: int = 0,
     dropout: torch.Generator | None = None,
+    project: Project | None = None,
 ) -> PackedDecoder:
     config = model.get_decoder().config
     has_bf16_kernels = model.device.type == "cpu" or dtype == torch.bfloat16
     if obstacle := obstacle_to_packing(config.to_dict(), has_bf16_kernels):
         raise UnsuitableError(obstacle)
     if config.model_type in FUSED_FAMILIES:
-        return FusedDecoder(model, dtype, copies, run, longest, checkpointed_layers, dropout)
-    return TwinDecoder(model, dtype, copies, run, checkpointed_layers, dropout)
+        return FusedDecoder(model, dtype, copies, run, longest, checkpointed_layers, dropout, project)
+    return TwinDecoder(model, dtype, copies, run, checkpointed_layers, dropout, project)

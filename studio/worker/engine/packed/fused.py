@@ -4,7 +4,7 @@ Llama, Mistral, Qwen 2 and 3, Phi-3 and Gemma 3 differ only in the few branches 
 `check.py` compares the outcome with the model's own forward pass at the start of every run.
 """
 
-from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,7 +16,7 @@ from ..interface import UnsuitableError
 from . import kernels
 from .gradients import AdapterCopies
 from .packing import Context
-from .projections import Projections
+from .projections import Project, Projections
 
 GATES = {"silu": kernels.silu_gate, "gelu_pytorch_tanh": kernels.gelu_gate}
 Rotation = tuple[Tensor, Tensor]
@@ -32,12 +32,11 @@ class FusedDecoder:
         longest: int,
         checkpointed_layers: int,
         dropout: torch.Generator | None,
+        project: Project | None = None,
     ) -> None:
         text = model.get_decoder()
         config = text.config
-
-        def project(modules: Sequence[Any]) -> Projections:
-            return Projections(modules, copies, run, dropout)
+        project = project or partial(Projections, gradients=copies, run=run, dropout=dropout)
 
         self._layers = [_Layer(layer, config, n, dtype, run, project) for n, layer in enumerate(text.layers)]
         # The sum of Gemma's blocks grows past fp16's largest number.
@@ -75,7 +74,7 @@ class _Layer:
         index: int,
         dtype: torch.dtype,
         run: kernels.Kernels,
-        project: Callable[[Sequence[Any]], Projections],
+        project: Project,
     ) -> None:
         attention, mlp, gemma = layer.self_attn, layer.mlp, config.model_type == "gemma3_text"
         fused = hasattr(attention, "qkv_proj")

@@ -4,7 +4,7 @@ An adapter's product is written first and the large product is added onto it, so
 pass over memory. Weight gradients go straight to their buffers and not through autograd.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,9 @@ from torch import Tensor
 from . import kernels
 from .gradients import AdapterCopies, Gradients
 from .packing import Context, PackedContext
+
+# From linear modules that read one input, to what computes them all. Decoding has its own.
+Project = Callable[[Sequence[Any]], Callable[[Tensor, Context], tuple[Tensor, ...]]]
 
 
 @dataclass(frozen=True)

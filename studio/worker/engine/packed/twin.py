@@ -23,7 +23,7 @@ from .gradients import AdapterCopies
 from .kernels import Kernels
 from .modeling import current, outline_of
 from .packing import Context
-from .projections import Projections
+from .projections import Project, Projections
 
 # Linear layers that read one input.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -44,9 +44,10 @@ class TwinDecoder:
         run: Kernels,
         checkpointed_layers: int,
         dropout: torch.Generator | None,
+        project: Project | None = None,
     ) -> None:
         self._dtype, self._run = dtype, run
-        self._projections = partial(Projections, gradients=copies, run=run, dropout=dropout)
+        self._projections = project or partial(Projections, gradients=copies, run=run, dropout=dropout)
         loaded = model.get_decoder()
         outline = outline_of(loaded)
         self._embedding = outline.get_input_embeddings()

@@ -1,0 +1,66 @@
+"""A request while it is being answered, and what the scheduler needs of a way to decode."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from .requests import GenerationRequest, TokenScore
+
+
+@dataclass(eq=False)
+class Row:
+    request: GenerationRequest
+    stop_ids: frozenset[int] = frozenset()
+    written: list[int] = field(default_factory=list)
+    # Tokens that have been asked of the device. The last may not have come back yet.
+    launched: int = 0
+    ended: bool = False
+    prompt_scores: list[TokenScore] | None = None
+
+    def __post_init__(self) -> None:
+        sampling = self.request.sampling
+        self.seed = secrets.randbits(63) if sampling.seed is None else sampling.seed % 2**63
+        self.has_penalties = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        # Whether the host must have seen each token before the next can be drawn.
+        self.needs_history = self.has_penalties or self.request.constraint is not None
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return (*self.request.prompt, *self.written)
+
+    @property
+    def position(self) -> int:
+        """Of the newest token, which the next step reads."""
+        return len(self.request.prompt) + self.launched - 1
+
+    @property
+    def wants_prompt_scores(self) -> bool:
+        return self.request.score_prompt and not self.written
+
+
+class Decoder(Protocol):
+    """`read` and `advance` draw a token for each row, and give what `drawing.Drawing` does."""
+
+    # Whether a step can be launched before the one before it has come back.
+    runs_ahead: bool
+
+    def admit(self, waiting: Sequence[Row], places: int) -> int:
+        """How many of these rows, from the first, to read now. At least one, if it holds none."""
+
+    def read(self, rows: Sequence[Row]) -> Tensor: ...
+
+    def make_room(self, rows: Sequence[Row]) -> bool:
+        """For one more token in each. False if memory is short, and other rows could give theirs up."""
+
+    def advance(self, rows: Sequence[Row]) -> Tensor: ...
+
+    def release(self, row: Row) -> None: ...
+
+    def rest(self) -> None:
+        """No row is left, so memory may be given back."""
+
+    def refresh(self) -> None:
+        """Trained weights have changed."""
