@@ -47,7 +47,16 @@ def _describe(node: dict[str, int], index: int, partitions: int, root: Path) -> 
         index=index,
         uuid=f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else None,
         pci_address=_pci_address(node),
+        # An MI300 has only the second sensor of each pair.
+        temperature_celsius=_sensor(card, 1000, "temp1_input", "temp2_input"),
+        power_watts=_sensor(card, 10**6, "power1_average", "power1_input"),
+        power_limit_watts=_sensor(card, 10**6, "power1_cap"),
     )
+
+
+def _sensor(card: Path, per_unit: int, *names: str) -> int | None:
+    readings = (read_number(file) for name in names for file in card.glob(f"hwmon/*/{name}"))
+    return next((round(reading / per_unit) for reading in readings if reading is not None), None)
 
 
 def _architecture(version: int) -> str:

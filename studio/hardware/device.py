@@ -26,6 +26,9 @@ class Device(BaseModel):
     index: int | None = None
     uuid: str | None = None
     pci_address: str | None = None
+    temperature_celsius: int | None = None
+    power_watts: int | None = None
+    power_limit_watts: int | None = None
 
 
 def select(devices: list[Device], mask: str | None) -> list[Device]:

@@ -61,7 +61,18 @@ def _describe(handle: Any, card: Any, index: int | None) -> Device:
         index=index,
         uuid=_ask(pynvml.nvmlDeviceGetUUID, handle),
         pci_address=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else None,
+        temperature_celsius=_ask(_temperature, card),
+        power_watts=_watts(_ask(pynvml.nvmlDeviceGetPowerUsage, card)),
+        power_limit_watts=_watts(_ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, card)),
     )
+
+
+def _temperature(card: Any) -> Any:
+    return pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU)
+
+
+def _watts(milliwatts: int | None) -> int | None:
+    return None if milliwatts is None else round(milliwatts / 1000)
 
 
 def _ask(question: Callable[[Any], Any], subject: Any) -> Any:

@@ -55,6 +55,9 @@ def _nvml(machine):
         "DeviceGetUUID": lambda card: card.uuid,
         "DeviceGetMemoryInfo": memory,
         "DeviceGetUtilizationRates": lambda card: SimpleNamespace(gpu=7),
+        "DeviceGetTemperature": lambda card, sensor: 61,
+        "DeviceGetPowerUsage": lambda card: 212_300,
+        "DeviceGetEnforcedPowerLimit": lambda card: 300_000,
         "DeviceGetCudaComputeCapability": lambda card: card.capability,
         "DeviceGetPciInfo": lambda card: SimpleNamespace(
             domain=int(card.address[:4], 16), bus=int(card.address[5:7], 16), device=0
@@ -68,6 +71,12 @@ def test_every_usable_card_is_found_at_its_address(on, name):
     expected = [card.address for card in machine.nvidia if machine.nvidia_driver]
     expected += [card.address for card in machine.amd if card.readable for _ in range(card.partitions)]
     assert [gpu.pci_address for gpu in gpus(on(name))] == expected
+
+
+@pytest.mark.parametrize("name", ["RTX 4090", "RX 7900 XTX", "8 MI300X"])
+def test_temperature_is_in_degrees_and_power_in_watts(on, name):
+    gpu = gpus(on(name))[0]
+    assert (gpu.temperature_celsius, gpu.power_watts, gpu.power_limit_watts) == (61, 212, 300)
 
 
 def test_amd_figures_belong_to_the_card_whatever_its_drm_number(on):

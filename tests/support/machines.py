@@ -154,6 +154,9 @@ def _amd_cards(root, cards):
         write(folder / "mem_info_gtt_total", card.gtt)
         write(folder / "mem_info_gtt_used", GB)
         write(folder / "gpu_busy_percent", 40 + number)
+        sensors = ("temp2_input", "power1_input") if instinct else ("temp1_input", "power1_average")
+        for name, value in zip((*sensors, "power1_cap"), (61_000, 212_000_000, 300_000_000), strict=True):
+            write(folder / f"hwmon/hwmon{number}" / name, value)
         if card.product_name:
             write(folder / "product_name", card.product_name)
 
