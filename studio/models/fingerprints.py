@@ -54,7 +54,7 @@ def _config_digest(file: Path) -> str:
 
 def _weights_digest(files: list[Path]) -> str:
     """Of every tensor's name, type and shape, and of its bytes or, in a large model, samples of them."""
-    tensors = {file: list(_tensors_in(file)) for file in files}
+    tensors = {file: list(tensors_in(file)) for file in files}
     sizes = [len(place) for inside in tensors.values() for _, place in inside]
     samples = None if sum(sizes) <= READ_WHOLE_UP_TO_BYTES else max(1, SAMPLES_IN_ALL // len(sizes))
     digests = []
@@ -68,7 +68,7 @@ def _weights_digest(files: list[Path]) -> str:
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
-def _tensors_in(file: Path) -> Iterator[tuple[list[Any], range]]:
+def tensors_in(file: Path) -> Iterator[tuple[list[Any], range]]:
     """Read here because the safetensors library does not tell where in the file a tensor lies."""
     size = file.stat().st_size
     with file.open("rb") as opened:

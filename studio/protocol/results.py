@@ -11,9 +11,12 @@ from .specs import ExportFormat, Quantisation
 from .verdict import Verdict
 
 QUANTISATIONS: dict[Quantisation, str] = {
-    "f16": "As large as the merged model, and as exact.",
-    "Q8_0": "About half the size, and nearly as exact.",
-    "Q4_K_M": "About a third of the size. Answers can change, most in small models.",
+    "Q4_K_M": "The smallest, and the usual choice for large models. Answers can change, most in small ones.",
+    "Q5_K_M": "A little larger than Q4_K_M, and closer to what you trained.",
+    "Q6_K": "Close to what you trained, in less room than Q8_0.",
+    "Q8_0": "About half the size of the merged model, and nearly as exact.",
+    "bf16": "Not quantised, in the number format that most models are published in.",
+    "f16": "Not quantised, in the number format that older GPUs compute faster.",
 }
 # In an export job's folder, once its checks have run.
 REPORT_FILE = "report.json"

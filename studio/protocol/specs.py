@@ -14,7 +14,7 @@ from .outside import OutsideModel
 # Called with what is happening, how much is done, and how much there is (0 when unknown).
 Progress = Callable[[str, int, int], None]
 ExportFormat = Literal["adapter", "merged", "gguf"]
-Quantisation = Literal["f16", "Q8_0", "Q4_K_M"]
+Quantisation = Literal["Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "bf16", "f16"]
 DEFAULT_QUANTISATION: Quantisation = "Q8_0"
 TrialStage = Literal["try", "sample"]
 GenerateStage = Literal["generate", "generate_here"]

@@ -7,7 +7,14 @@ from ...protocol.results import Check
 from ...protocol.specs import Quantisation
 
 # Gaps are mean differences in log-probability. Rounding to each format explains this much,
-ROUNDING_GAP: dict[Quantisation, float] = {"f16": 0.15, "Q8_0": 0.3, "Q4_K_M": 1.0}
+ROUNDING_GAP: dict[Quantisation, float] = {
+    "f16": 0.15,
+    "bf16": 0.15,
+    "Q8_0": 0.3,
+    "Q6_K": 0.5,
+    "Q5_K_M": 0.75,
+    "Q4_K_M": 1.0,
+}
 # or this share of what training changed.
 SHARE_OF_CHANGE = 0.25
 

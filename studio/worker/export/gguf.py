@@ -49,8 +49,13 @@ class GgufExport:
     def convert(self, merged: Path, base: Path | None) -> None:
         """Uses `merged` up, so that the disk never holds more than two copies of the model."""
         self._fit_for_the_converter(merged, base or self.manifest.base.path)
-        unquantised = self.file if self.quantisation == "f16" else self.work / gguf_name("f16")
-        options = ["--outtype=f16", f"--outfile={unquantised}", f"--model-name={short_name(self.manifest)}"]
+        floats: Quantisation = "bf16" if self.quantisation == "bf16" else "f16"
+        unquantised = self.file if self.quantisation == floats else self.work / gguf_name(floats)
+        options = [
+            f"--outtype={floats}",
+            f"--outfile={unquantised}",
+            f"--model-name={short_name(self.manifest)}",
+        ]
         converter = (sys.executable, "-m", "tuneloft.worker.export.converter", self.tools.converter)
         self._run("Converting to GGUF", *converter, merged, *options)
         shutil.rmtree(merged)
