@@ -1,5 +1,6 @@
 // What every page does: report failed requests, guard forms, upload files and copy text.
 
+import "./tips.js";
 import { clearOffline, showOffline, showTrouble } from "./trouble.js";
 
 const on = (kind, handle) => document.addEventListener(kind, handle);
@@ -19,8 +20,14 @@ function skipIfSame(detail, html) {
   if (shown.get(detail.target.id) === html) detail.shouldSwap = false;
   shown.set(detail.target.id, html);
 }
-on("htmx:beforeSwap", ({ detail }) => detail.target.id === "content" && skipIfSame(detail, detail.serverResponse));
+const REFRESHED = ["content", "activity", "run-list"];
+on("htmx:beforeSwap", ({ detail }) => REFRESHED.includes(detail.target.id) && skipIfSame(detail, detail.serverResponse));
 on("htmx:oobBeforeSwap", ({ detail }) => skipIfSame(detail, detail.fragment.innerHTML));
+
+// A search that answers as it is typed can be reloaded, and come back to.
+on("htmx:afterRequest", ({ target, detail }) => {
+  if (target.matches("[data-keeps-address]") && detail.successful) history.replaceState(null, "", detail.xhr.responseURL);
+});
 
 // A double click sends a form once.
 let lastSubmit = { form: null, time: 0 };

@@ -12,13 +12,15 @@ let zoom = null;
 export const colour = (name, alpha = "") => () =>
   getComputedStyle(document.documentElement).getPropertyValue(name) + alpha;
 
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
-  for (const plot of charts) plot.redraw(true, true);
-});
+function redrawAll() {
+  for (const { plot } of charts) plot.redraw(true, true);
+}
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redrawAll);
+document.fonts.addEventListener("loadingdone", redrawAll);
 
 export function zoomTo(range) {
   zoom = range;
-  for (const plot of charts) plot.setData(plot.data);
+  for (const chart of charts) chart.setData(chart.data);
   document.dispatchEvent(new CustomEvent("zoom", { detail: range }));
 }
 
@@ -58,13 +60,13 @@ export function smooth(values, span) {
 }
 
 const STYLES = {
-  main: { stroke: colour("--accent"), width: 1.75, points: { show: (plot) => plot.data[0].length < 4 } },
-  faint: { stroke: colour("--accent", "45"), width: 1, points: { show: false } },
+  main: { stroke: colour("--curve"), width: 1.75, points: { show: (plot) => plot.data[0].length < 4 } },
+  faint: { stroke: colour("--curve", "45"), width: 1, points: { show: false } },
   marks: {
     stroke: colour("--contrast"),
     width: 1.5,
     dash: [5, 4],
-    points: { show: true, size: 7, fill: colour("--contrast") },
+    points: { show: true, size: 6, fill: colour("--contrast") },
   },
 };
 
@@ -78,54 +80,103 @@ function axis(options) {
   };
 }
 
+/** The data's own range with a margin, which does not cross zero if the data does not. */
+function fitted(_, min, max) {
+  if (min == null) return [0, 1];
+  const margin = 0.08 * (max - min > 1e-6 * Math.abs(max) ? max - min : Math.abs(max) || 1);
+  return [min < 0 ? min - margin : Math.max(min - margin, 0), max + margin];
+}
+
+const fittedLog = (_, min, max) => (min == null ? [0.1, 1] : [min / 1.15, max * 1.15]);
+
+/** Round values that lie about evenly on a log axis. */
+function logSplits(plot, _, min, max) {
+  const most = Math.max(plot.height / 40, 3);
+  const [low, high] = [Math.floor(Math.log10(min)), Math.ceil(Math.log10(max))];
+  const powers = Array.from({ length: high - low + 1 }, (_, at) => low + at);
+  const within = (units) => powers.flatMap((power) => units.map((unit) => Number(`${unit}e${power}`))).filter((value) => value >= min && value <= max);
+  const choices = [[1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 9], [1, 2, 3, 5], [1, 2, 5], [1, 3], [1]].map(within);
+  const splits = choices.find((one) => one.length <= most) ?? choices.at(-1);
+  return splits.filter((_, at) => at % Math.ceil(splits.length / most) === 0);
+}
+
 /**
- * Draws into a <figure> that holds a `.plot` and a `.reading`.
+ * Draws into a <figure> that holds a `.plot`, a `.reading` and a `.log-scale` button.
  * `styles` has each line's look, by name or as uPlot's options; `describe(index)` words the values at a point, or the latest for null.
  */
 export function lineChart(figure, { styles, tick, describe, lastStep }) {
   const box = figure.querySelector(".plot");
   const reading = figure.querySelector(".reading");
-  const size = () => ({ width: box.clientWidth, height: box.clientHeight });
+  const logButton = figure.querySelector(".log-scale");
+  // A chart in a closed tab has no size, and uPlot needs one.
+  const size = () => ({ width: box.clientWidth || 400, height: box.clientHeight || 200 });
   const read = (plot) => (reading.textContent = describe(plot.cursor.left >= 0 ? underCursor(plot) : null));
   const isBlank = (line) => line.every((value) => value == null);
   const markIfEmpty = ({ data }) => zoom || box.classList.toggle("waiting", !lastStep() || data.slice(1).every(isBlank));
+  let logarithmic = false;
 
-  const plot = new uPlot(
-    {
-      ...size(),
-      padding: [8, 16, 0, 0],
-      legend: { show: false },
-      cursor: {
-        y: false,
-        sync: { key: "steps" },
-        drag: { setScale: false },
-        bind: { dblclick: () => () => zoomTo(null) },
-      },
-      scales: {
-        x: { time: false, range: () => zoom ?? [0, Math.max(lastStep(), 1)] },
-        y: { range: (_, min, max) => [Math.min(min ?? 0, 0), max > 0 ? max * 1.08 : min < 0 ? 0 : 1] },
-      },
-      axes: [
-        axis({
-          size: 26,
-          grid: { show: false },
-          incrs: [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((unit) => unit * 10 ** power)),
-          values: (_, steps) => steps.map((step) => (step < 1e4 || zoom ? count(step) : compact(step))),
-          space: 60,
-        }),
-        axis({ size: 50, values: (_, values) => values.map(tick) }),
-      ],
-      series: [{}, ...styles.map((style) => ({ spanGaps: true, pxAlign: 0, ...(STYLES[style] ?? style) }))],
-      hooks: { setCursor: [read], setData: [read, markIfEmpty], setSelect: [zoomToSelection] },
+  const options = () => ({
+    ...size(),
+    padding: [8, 16, 0, 0],
+    legend: { show: false },
+    cursor: {
+      y: false,
+      sync: { key: "steps" },
+      drag: { setScale: false },
+      bind: { dblclick: () => () => zoomTo(null) },
     },
-    [[], ...styles.map(() => [])],
-    box,
-  );
-  new ResizeObserver(() => plot.setSize(size())).observe(box);
-  box.addEventListener("keydown", (event) => onKey(plot, event));
-  box.addEventListener("blur", () => plot.setCursor({ left: -10, top: -10 }, true, true));
-  charts.add(plot);
-  return plot;
+    scales: {
+      x: { time: false, range: () => zoom ?? [0, Math.max(lastStep(), 1)] },
+      y: logarithmic ? { distr: 3, range: fittedLog } : { range: fitted },
+    },
+    axes: [
+      axis({
+        size: 26,
+        grid: { show: false },
+        incrs: [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((unit) => unit * 10 ** power)),
+        values: (_, steps) => steps.map((step) => (step < 1e4 || zoom ? count(step) : compact(step))),
+        space: 60,
+      }),
+      axis({
+        size: 50,
+        space: 26,
+        values: (_, values) => values.map(tick),
+        ...(logarithmic ? { splits: logSplits, filter: (_, splits) => splits } : {}),
+      }),
+    ],
+    series: [{}, ...styles.map((style) => ({ spanGaps: true, pxAlign: 0, ...(STYLES[style] ?? style) }))],
+    hooks: { setCursor: [read], setData: [read, markIfEmpty], setSelect: [zoomToSelection] },
+  });
+
+  const nothing = [[], ...styles.map(() => [])];
+  const chart = {
+    data: nothing,
+    plot: new uPlot(options(), nothing, box),
+    setData(data) {
+      chart.data = data;
+      const [steps, ...lines] = data;
+      // A log scale has no place for a zero, which becomes a gap. It would hide too much of a chart that goes below.
+      logButton.disabled = lines.some((line) => line.some((value) => value < 0)) || !lines.some((line) => line.some((value) => value > 0));
+      if (logarithmic && logButton.disabled) return setScale(false);
+      chart.plot.setData(logarithmic ? [steps, ...lines.map((line) => line.map((value) => value || null))] : data);
+    },
+  };
+
+  // uPlot fixes a scale's kind when a plot is made.
+  function setScale(isLog) {
+    logarithmic = isLog;
+    logButton.setAttribute("aria-pressed", isLog);
+    chart.plot.destroy();
+    chart.plot = new uPlot(options(), nothing, box);
+    chart.setData(chart.data);
+  }
+
+  logButton.addEventListener("click", () => setScale(!logarithmic));
+  new ResizeObserver(() => chart.plot.setSize(size())).observe(box);
+  box.addEventListener("keydown", (event) => onKey(chart.plot, event));
+  box.addEventListener("blur", () => chart.plot.setCursor({ left: -10, top: -10 }, true, true));
+  charts.add(chart);
+  return chart;
 }
 
 /** Of the points that share the cursor's pixel, the highest, so that a spike can be read. */
@@ -143,7 +194,7 @@ function zoomToSelection(plot) {
   const { left, width } = plot.select;
   if (width < 4) return;
   const range = [Math.floor(plot.posToVal(left, "x")), Math.ceil(plot.posToVal(left + width, "x"))];
-  for (const other of charts) other.setSelect({ width: 0, height: 0 }, false);
+  for (const other of charts) other.plot.setSelect({ width: 0, height: 0 }, false);
   zoomTo(range);
 }
 

@@ -2,6 +2,7 @@
 
 import { Curves } from "./curves.js";
 import { notifyOfEnd } from "./notify.js";
+import "./tabs.js";
 import { clearOffline, showOffline, showTrouble } from "./trouble.js";
 
 const MOST_LOG_CHARACTERS = 200_000;
@@ -88,6 +89,7 @@ function follow() {
 }
 
 log.scrollTop = log.scrollHeight;
+log.closest("[role=tabpanel]").addEventListener("opened", () => (log.scrollTop = log.scrollHeight));
 for (const evaluation of JSON.parse(section.dataset.evaluations)) curves.addEvaluation(evaluation);
 await curves.load(`${section.dataset.page}/curves`).catch((error) => showTrouble(error.message));
 curves.draw();

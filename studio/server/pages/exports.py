@@ -8,7 +8,9 @@ from fastapi.responses import Response
 
 from ...errors import InputError
 from ...models import llama_cpp
+from ...models.weight_counts import gguf_sizes
 from ...protocol.results import QUANTISATIONS
+from ...protocol.specs import DEFAULT_QUANTISATION
 from ...service import credentials, exports, records, runs
 from ...store.adapters import check_has_weights
 from ...store.database import Store
@@ -42,6 +44,8 @@ def downloads_of(store: Store, run: Run, checkpoint: int | None) -> dict[str, An
         "checkpoints": sorted(steps),
         "exports": {(one.format, one.quantisation): one for one in made if one.checkpoint == checkpoint},
         "quantisations": QUANTISATIONS,
+        "default_quantisation": DEFAULT_QUANTISATION,
+        "gguf_sizes": gguf_sizes(run.prepared.model.path) if run.prepared and not run.active else {},
         "llama_cpp": {
             "found": has_llama_cpp,
             "advice": wrong_setting or (None if llama_cpp.can_fetch() else llama_cpp.how_to_get_it()),
@@ -73,10 +77,11 @@ def start_export(
     store: TheStore,
     id: str,
     format: str,
+    posted: Posted,
     quantisation: str | None = None,
     checkpoint: Checkpoint = None,
 ) -> Response:
-    exports.start_export(store, id, format, quantisation, checkpoint)
+    exports.start_export(store, id, format, quantisation or posted.get("quantisation"), checkpoint)
     return show_downloads(request, store, id, checkpoint)
 
 

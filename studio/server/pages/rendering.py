@@ -10,9 +10,11 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...data.limits import MAX_UPLOAD_BYTES
 from ...protocol.verdict import HEADLINES
-from ...service import comparing, editing, lineage, storage
+from ...service import comparing, editing, lineage, run_lists, storage
 from ...tasks import task_named
+from .icons import icon
 from .recipe_form import form_fields
+from .terms import term
 from .wording import FILTERS
 
 PAGE_SIZE = 50
@@ -30,6 +32,8 @@ _templates.filters |= {function.__name__: function for function in (*FILTERS, ta
 _templates.globals |= {
     "fields": form_fields(),
     "headlines": HEADLINES,
+    "icon": icon,
+    "term": term,
     "page_size": PAGE_SIZE,
     "most_upload_bytes": MAX_UPLOAD_BYTES,
 }
@@ -41,6 +45,7 @@ def render(request: Request, template: str, status: int = 200, **context: Any) -
     context["missing_runs"] = partial(comparing.missing_runs, request.app.state.store)
     context["unsaved_of"] = partial(editing.unsaved_of, request.app.state.store)
     context["newer_data"] = partial(lineage.newer_data, request.app.state.store)
+    context.setdefault("activity", partial(run_lists.activity, request.app.state.store))
     page = _templates.get_template(template).render(root=_root(request), **context)
     return HTMLResponse(page, status, NOT_STORED)
 
@@ -55,7 +60,10 @@ def error_page(request: Request, status: int, message: str) -> Response:
     if from_htmx(request):
         # The page that asked stays, and shows this at its foot.
         return PlainTextResponse(message, status)
-    return render(request, "error.html", status, missing=status == 404, message=message)
+    # It names no runs: the visitor may not be signed in, or the database may be what failed.
+    return render(
+        request, "error.html", status, missing=status == 404, message=message, activity=lambda: None
+    )
 
 
 def from_htmx(request: Request) -> bool:

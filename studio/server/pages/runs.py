@@ -17,8 +17,10 @@ from sqlalchemy import Select, func
 from ...data.samples import SAMPLES
 from ...errors import ConflictError, InputError, NotFoundError
 from ...hardware.detect import training_device
+from ...hardware.device import Device
+from ...queue import devices
 from ...recipe import Recipe
-from ...service import comparing, evaluations, exports, lineage, runs, sweeps
+from ...service import comparing, evaluations, exports, lineage, run_lists, runs, sweeps
 from ...service.runs import submission_of
 from ...store.database import Store
 from ...store.history import METRICS
@@ -40,23 +42,56 @@ STEPS_AVERAGED = 10
 STEPS_AT_ONCE = 4000
 EVERY_RUN = (
     TaskMetric("memory_bytes", "Memory", unit="bytes", smoothed=False),
-    TaskMetric("tokens_per_second", "Tokens a second", unit="count", smoothed=False),
+    TaskMetric("tokens_per_second", "Tokens/s", unit="count", smoothed=False),
     TaskMetric("learning_rate", "Learning rate", unit="scientific", smoothed=False),
     TaskMetric("grad_norm", "Gradient norm", smoothed=False),
 )
 
 
 @router.get("/")
-def list_runs(request: Request, store: TheStore, offset: Count = 0) -> Response:
-    page = runs.list_runs(store, PAGE_SIZE + 1, offset)
-    if not page and not offset:
+def list_runs(
+    request: Request,
+    store: TheStore,
+    offset: Count = 0,
+    q: Annotated[str, Query(max_length=500)] = "",
+    status: run_lists.StatusFilter = "",
+    sort: run_lists.Order = "created",
+    ascending: bool = False,
+) -> Response:
+    if not offset and not run_lists.count_runs(store):
         return render(request, "runs/welcome.html", sample=SAMPLES[0], device=training_device())
-    return render(request, "runs/list.html", runs=page, offset=offset, sweeps=sweeps.list_sweeps(store))
+    view = {"q": q, "status": status, "sort": sort, "ascending": "true" if ascending else ""}
+    return render(
+        request,
+        "runs/list.html",
+        listed=run_lists.search_runs(store, q, status, sort, ascending, PAGE_SIZE + 1, offset),
+        counts=run_lists.count_runs(store, q),
+        view=view,
+        offset=offset,
+        sweeps=sweeps.list_sweeps(store),
+    )
+
+
+@router.get("/activity")
+def show_activity(request: Request) -> Response:
+    return render(request, "_activity.html")
 
 
 @router.get("/runs/{id}")
 def show_run(request: Request, store: TheStore, id: str) -> Response:
-    return render(request, "runs/run.html", **_state(store, id))
+    state = _state(store, id)
+    return render(request, "runs/run.html", **state, held=_devices_held(store, state["run"]))
+
+
+@router.get("/runs/{id}/devices")
+def show_devices(request: Request, store: TheStore, id: str) -> Response:
+    run = runs.get_run(store, id)
+    return render(request, "runs/_devices.html", run=run, held=_devices_held(store, run))
+
+
+def _devices_held(store: Store, run: Run) -> list[Device]:
+    uses = devices.hardware(store) if run.active and run.cards else []
+    return [use.device for use in uses if use.job and use.job.id == run.id]
 
 
 @router.get("/runs/{id}/state")

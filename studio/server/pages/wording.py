@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from inspect import isfunction
+from math import isfinite
 from pathlib import PurePath
 from typing import Any
 
@@ -18,6 +19,7 @@ from ...units import duration, size
 from .form_words import in_form_words
 from .recipe_form import as_text, label
 
+_TURN_KEYS = (("role", "content"), ("from", "value"))
 _CODE = re.compile(r"`([^`\n]+)`")
 
 
@@ -60,6 +62,22 @@ def phase(run: RunSummary) -> str:
     return "Preparing" if run.active and run.stage != "train" else run.status.capitalize()
 
 
+def doing(stage: str) -> str:
+    """What a job that holds a device is doing there."""
+    verbs = {"train": "Training", "evaluate": "Scoring", "export": "Exporting", "chat": "Serving"}
+    return verbs.get(stage, "Writing")
+
+
+def sparkline(values: list[float]) -> str:
+    """The points of a line that fills a box of 100 by 100."""
+    finite = list(filter(isfinite, values))
+    if len(finite) < 2:
+        return ""
+    low, high = min(finite), max(finite)
+    heights = ((value - low) / (high - low) if high > low else 0.5 for value in finite)
+    return " ".join(f"{100 * at / (len(finite) - 1):.0f},{100 * (1 - y):.0f}" for at, y in enumerate(heights))
+
+
 def grounds(verdict: Verdict) -> str:
     """Its sentence, for where the headline already stands."""
     rest = verdict.sentence.removeprefix(f"{verdict.headline}: ")
@@ -75,6 +93,20 @@ def setting(value: object) -> str:
     if isinstance(value, list):
         return "\n".join(map(setting, value)) or "–"
     return label(as_text(value)) or "–"
+
+
+def turns_in(cell: object) -> list[tuple[str, str]]:
+    """Each speaker and their words, if the cell is a conversation. Whatever else a turn holds follows."""
+    turns = []
+    for turn in cell if isinstance(cell, list) else ():
+        keys = next((pair for pair in _TURN_KEYS if isinstance(turn, dict) and pair[0] in turn), None)
+        if keys is None:
+            return []
+        rest = (
+            f"{key}: {cell_text(part)}" for key, part in turn.items() if key not in keys and part is not None
+        )
+        turns.append((cell_text(turn[keys[0]]), "\n".join([cell_text(turn.get(keys[1])), *rest]).strip()))
+    return turns
 
 
 def export_name(export: Export) -> str:

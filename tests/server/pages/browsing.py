@@ -33,6 +33,10 @@ def follow(page, name):
     page.wait_for_load_state()
 
 
+def open_tab(page, name):
+    page.get_by_role("tab", name=name).click()
+
+
 def is_all_text(page):
     """HOSTILE has not become elements."""
     return page.locator("main img, main b").count() == 0

@@ -84,6 +84,7 @@ def furnish(studio, prefix=""):
         "dataset": f"/datasets/{dataset}",
         "row-editor": f"/datasets/{dataset}/rows/new",
         "run": f"/runs/{run}",
+        **{f"run-{tab}": f"/runs/{run}?{tab}#show-{tab}" for tab in ("answers", "exports", "settings")},
         "failed-run": f"/runs/{failed}",
         "grpo-run": f"/runs/{grpo}",
         "completions": f"/runs/{grpo}/completions",

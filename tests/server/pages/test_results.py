@@ -29,7 +29,7 @@ def test_sample_answers_give_way_to_the_verdict_and_its_answers(page, studio):
     (studio.home / "jobs" / id / "go").touch()
     expect(page.locator(".verdict h2")).to_have_text("Verdict: Better")
     expect(page.locator(".measures td")).to_contain_text(["2.000", "1.000", "-1.000 (-1.500 to -0.500)"])
-    expect(page.locator("#sample_answers")).to_be_hidden()
+    expect(page.locator("#sample_answers > *")).to_have_count(0)
 
     follow(page, "See 3 answers")
     expect(page.locator(".answered").last.locator(".words")).to_have_text(
@@ -61,6 +61,7 @@ def test_a_checkpoint_is_scored_on_another_dataset(page, run, tmp_path):
 @pytest.mark.slow
 def test_a_checkpoint_is_exported_listed_and_pushed_in_private(page, studio, run):
     page.goto(f"/runs/{run}")
+    follow(page, "Download")
     follow(page, "Step 5")
     press(page, "Export adapter")
     expect(page.locator("#export-adapter .badge")).to_have_text("Checks passed")
@@ -78,10 +79,10 @@ def test_a_checkpoint_is_exported_listed_and_pushed_in_private(page, studio, run
 
 
 def test_gguf_waits_for_llama_cpp_and_a_failed_fetch_says_so(page, studio, run):
-    page.goto(f"/runs/{run}")
+    page.goto(f"/runs/{run}#downloads")
     if page.locator("#fetch").count() == 0:
         pytest.skip("llama.cpp is on the PATH, or cannot be fetched for this machine")
-    expect(page.locator("#get-Q8_0")).to_be_disabled()
+    expect(page.locator("#get-gguf")).to_be_disabled()
     page.get_by_role("button", name="Fetch llama.cpp").click()
     expect(page.locator("#downloads .notice.error")).to_contain_text("llama.cpp was not installed.")
 

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from browsing import SPIKE_SHOWS, fits_a_phone, follow, is_all_text, press
+from browsing import SPIKE_SHOWS, fits_a_phone, follow, is_all_text, open_tab, press
 from furnishing import REWARDS, report_grpo_step
 from playwright.sync_api import expect
 
@@ -12,6 +12,15 @@ from tuneloft.protocol.events import HeldOutEvent, MetricEvent, NoteEvent, Rewin
 from tuneloft.protocol.job_folder import JobFolder
 
 HOSTILE = '"><img src=x onerror=alert(1)><b>' + "w" * 80
+# How high the green line lies in a chart, from 0 to 1, at a share of its width.
+HEIGHT_OF_LINE = """async ([chart, share]) => {
+    await new Promise(requestAnimationFrame);
+    const canvas = document.querySelector(`${chart} canvas`);
+    const { offsetLeft, offsetTop, offsetWidth, offsetHeight } = document.querySelector(`${chart} .u-over`);
+    const x = Math.round(offsetLeft + share * offsetWidth);
+    const { data } = canvas.getContext("2d").getImageData(x, offsetTop, 1, offsetHeight);
+    return 1 - data.findIndex((red, at) => at % 4 === 0 && data[at + 1] > red + 60) / data.length;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +99,7 @@ def test_charts_read_and_zoom_by_mouse_and_by_keyboard(page, begin):
     expect(loss_reading(page)).to_have_text("Step 100: loss 0.01")
     area = page.locator("[data-chart=loss] .u-over")
     area.scroll_into_view_if_needed()
-    expect(page.locator("#downloads h2")).to_be_visible()
+    expect(page.locator("#download")).to_be_visible()
     width = area.bounding_box()["width"]
 
     def point_at(share):
@@ -126,18 +135,56 @@ def test_a_spike_of_one_step_is_drawn_in_a_long_run(page, begin):
     assert "Step 2,002: loss 99" in readings
 
 
+def test_a_chart_fits_its_data_and_has_a_log_scale(page, begin):
+    folder = begin({"hold_at": 1})
+    expect(loss_reading(page)).to_contain_text("Step 1")
+    folder.append(RewindEvent(step=0))
+    for step, loss in enumerate([100, 10, 1], 1):
+        folder.append(MetricEvent(step=step, loss=loss, grad_norm=1000 + step, learning_rate=1 - step))
+    expect(loss_reading(page)).to_have_text("Step 3: loss 1")
+
+    def height_at_step_2(chart):
+        return page.evaluate(HEIGHT_OF_LINE, [f"[data-chart={chart}]", 2 / 3])
+
+    assert height_at_step_2("grad_norm") == pytest.approx(0.5, abs=0.05)
+    page.get_by_label("Smoothing").fill("0")
+    assert height_at_step_2("loss") < 0.15
+    press(page, "Log scale for Loss")
+    assert height_at_step_2("loss") == pytest.approx(0.5, abs=0.05)
+    expect(page.get_by_label("Log scale for Learning rate")).to_be_hidden()
+
+
+def test_tabs_follow_the_keyboard_and_the_address_and_terms_explain_themselves(page, begin):
+    begin({"judged": True})
+    expect(page.locator(".verdict")).to_be_visible()
+    page.locator("#progress").get_by_text("Held-out loss").focus()
+    expect(page.locator("#tip")).to_contain_text("never trains on")
+    page.keyboard.press("Escape")
+    expect(page.locator("#tip")).to_be_hidden()
+
+    page.get_by_role("tab", name="Overview").press("ArrowRight")
+    expect(page.locator(".answered")).to_have_count(3)
+    page.keyboard.press("End")
+    page.reload()
+    expect(page.get_by_role("tabpanel")).to_contain_text("Training from step 0")
+    follow(page, "Download")
+    expect(page.get_by_role("tab", selected=True)).to_have_text("Exports")
+
+
 def test_a_note_clones_the_run_with_its_fix(page, studio, begin):
     folder = begin({"hold_at": 1}, epochs=3, lora_rank=4)
     expect(loss_reading(page)).to_contain_text("Step 1")
     folder.append(NoteEvent(text="It is memorising.", level="warning", fix={"epochs": None, "max_steps": 2}))
     page.get_by_role("button", name="Clone with").click()
-    page.get_by_role("link", name="Settings").click()
+    page.wait_for_url("**/review")
+    follow(page, "Settings")
     for field, value in {"epochs": "", "max_steps": "2", "lora_rank": "4"}.items():
         expect(page.locator(f"#{field}")).to_have_value(value)
 
 
 def test_a_download_that_failed_its_check_is_not_offered(page, begin):
     begin({"broken": True})
+    follow(page, "Download")
     press(page, "Export adapter")
     export = page.locator("#export-adapter")
     expect(export.locator(".badge")).to_have_text("Failed its checks")
@@ -160,6 +207,7 @@ def test_grpo_charts_each_reward_and_its_answers_are_browsed_by_step(page, begin
         page.reload()
     expect(page.locator("#processes tbody td")).to_contain_text(["100", "1", "1.0 GiB", "101", "2"])
 
+    open_tab(page, "Answers")
     follow(page, "Browse by step")
     page.get_by_label("Step").fill("3")
     press(page, "Go")

@@ -39,6 +39,7 @@ def test_the_first_visit_leads_to_a_finished_run_in_two_presses(page):
     press_by_keyboard(page, "Try the sample")
     press_by_keyboard(page, "Start training")
     expect(page).to_have_title(re.compile("^Finished"))
+    page.get_by_role("link", name="Download").press("Enter")
     press_by_keyboard(page, "Export adapter")
     expect(page.locator("#get-adapter")).to_contain_text("Download")
     expect(page.locator("#get-adapter")).to_be_focused()

@@ -8,7 +8,7 @@ import sys
 import zipfile
 
 import pytest
-from browsing import fits_a_phone, go_on, press, review_of, type_into, upload
+from browsing import fits_a_phone, follow, go_on, press, review_of, type_into, upload
 from playwright.sync_api import expect
 
 HOSTILE = '"><img src=x onerror=alert(1)><b>{{7*7}}'
@@ -46,12 +46,13 @@ def test_upload_to_live_chart_to_a_merged_model_that_transformers_loads(page, st
     page.reload()
     expect(page.locator(".reading")).to_have_text(live)
 
+    follow(page, "Download")
     press(page, "Export merged model")
     expect(page.locator("#export-merged .badge")).to_have_text("Checks passed", timeout=400_000)
     assert page.locator("#export-merged").get_by_role("img", name="Passed").count() >= 2
     assert fits_a_phone(page)
     with page.expect_download() as download:
-        page.get_by_role("link", name="Download").click()
+        page.locator("#export-merged").get_by_role("link", name="Download").click()
     zipfile.ZipFile(download.value.path()).extractall(tmp_path)
     assert not (tmp_path / "adapter_config.json").exists()
     command = [sys.executable, "-c", LOAD_WITH_TRANSFORMERS, tmp_path, tiny_model]

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from browsing import HOSTILE, follow, go_on, is_all_text, press, review_of, type_into, upload
+from browsing import HOSTILE, follow, go_on, is_all_text, open_tab, press, review_of, type_into, upload
 from playwright.sync_api import expect
 
 SUMS = "question,answer\n" + "".join(f"What is {n} doubled?,{2 * n}\n" for n in range(40))
@@ -57,6 +57,7 @@ def test_a_reward_is_written_tried_and_trained_with(page, studio, tiny_model):
     expect(page.locator(".measures")).to_contain_text("Reward", timeout=1000)
     expect(page.locator("[data-chart='rewards.my_reward'] .reading")).to_have_text(re.compile(r"\d"))
 
+    open_tab(page, "Answers")
     follow(page, "Browse by step")
     answers = page.locator(".scored")
     expect(answers).to_have_count(4)
