@@ -20,6 +20,13 @@ _UNSUPPORTED = {
 }
 
 
+def obstacle_to_sharing(config: Mapping[str, Any]) -> str | None:
+    """Why the packed engine must compute each row's prefix for itself."""
+    if config["model_type"] in DELTA_RULE_FAMILIES:
+        return "this model's recurrent state would have to be copied to each row"
+    return None
+
+
 def obstacle_to_packing(config: Mapping[str, Any], has_bf16_kernels: bool = True) -> str | None:
     """Why a text model's config, with its defaults filled in, rules the packed engine out.
 

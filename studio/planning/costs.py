@@ -1,5 +1,6 @@
 """What one way of running costs in memory, time and disk. docs/performance.md says how close it comes."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ from ..recipe import Method, Parallelism, Precision, Recipe, Sampler
 from ..tasks import TASKS, TaskName
 from ..units import GIB
 from .cards import link_speed, speed_of
+from .prefixes import SharedRows
 from .steps import round_up, split_packed, split_padded
 
 # The driver's context, kernels and graphs, which torch's allocator does not count; on a CPU, the libraries.
@@ -33,6 +35,16 @@ _EXPERT_EFFICIENCY = {False: 0.45, True: 0.4}
 _SLACK = 1.05
 # Answers are written in batches of at most this many tokens, prompts included.
 SAMPLING_TOKENS = 2**16
+# A long row's MLP takes this many tokens at a time.
+TILE_TOKENS = 4096
+# The share of free RAM that layers' inputs may take.
+RAM_SHARE = 0.8
+# Bytes a second between a GPU and pinned RAM.
+_RAM_SPEED = 2e10
+# FP8's products beside those in 16 bits, with the rounding and the adapter's separate sum.
+_FP8_SPEED = 1.55
+# The small kernels that sharing adds to each layer.
+_GATHER_SECONDS = 4e-5
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,11 @@ class Setup:
     sampler: Sampler | None = None
     # GRPO: the most tokens in one rank's prompts and answers.
     sampled_tokens: int = 0
+    # The tokens of shared prefixes that a batch has room for. 0 where nothing is shared.
+    repeated_tokens: int = 0
+    fp8: bool = False
+    tiled: bool = False
+    offloaded_layers: int = 0
 
     @property
     def shards(self) -> int:
@@ -61,6 +78,11 @@ class Setup:
     def width(self) -> int:
         """Bytes in one number of the working precision."""
         return 4 if self.precision == "fp32" else 2
+
+    @property
+    def has_flash(self) -> bool:
+        """Whether attention takes a shared prefix's keys without its queries, as a CPU's does too."""
+        return self.device.kind == "cpu" or self.precision == "bf16"
 
     @property
     def trainable_weights(self) -> int:
@@ -103,6 +125,8 @@ def memory(setup: Setup) -> dict[str, int]:
         model += 4 * trainable
     return {
         "Model": int(model / setup.shards + _gathered(setup)),
+        # One for each direction, of a byte a weight.
+        **({"FP8 copies": 2 * shape.dense_weights} if setup.fp8 else {}),
         "Gradients": gradients // setup.shards,
         "Optimizer": optimizer_bytes(setup.recipe, trainable) // setup.shards,
         "Activations": int(_activations(setup)),
@@ -110,6 +134,24 @@ def memory(setup: Setup) -> dict[str, int]:
         # NCCL has buffers of its own.
         "Runtime": RUNTIME_BYTES * (2 if setup.parallelism and setup.device.kind != "cpu" else 1),
     }
+
+
+def is_long(row_tokens: int) -> bool:
+    """Whether tiling could save enough to be tried."""
+    return 2 * row_tokens > TILE_TOKENS
+
+
+def layers_that_ram_holds(device: Device, free_ram: int | None, layer_bytes: int, layers: int) -> int:
+    """All of them, where the RAM is not known."""
+    if device.kind == "cpu" or device.shares_ram:
+        return 0
+    return layers if free_ram is None else min(layers, int(RAM_SHARE * free_ram / layer_bytes))
+
+
+def offloaded_bytes(setup: Setup) -> int:
+    """The RAM that a machine's ranks take together."""
+    each = setup.offloaded_layers * setup.token_budget * setup.shape.hidden * setup.width
+    return each * setup.recipe.processes
 
 
 def _frozen_bytes(setup: Setup) -> float:
@@ -186,9 +228,38 @@ def _activations(setup: Setup) -> float:
     if not packed or setup.method == "full":
         largest = max(largest, shape.expert_weights)
     unpacked = _SLACK * setup.width * 2 * largest if setup.packed_weights or setup.method == "full" else 0
+    if setup.tiled:
+        return _tiled_activations(setup) + unpacked + _whole_rows(setup)
     # Graphs hold on to their memory. Without them, the head and the layers take turns with it.
     passing = unpacked + _head(setup) if packed else max(unpacked, _head(setup))
-    return _SLACK * setup.width * per_token * setup.token_budget + passing
+    return _SLACK * setup.width * per_token * setup.token_budget + passing + _whole_rows(setup)
+
+
+def _tiled_activations(setup: Setup) -> float:
+    """The kept inputs, and the largest of what take turns: a layer's attention, a tile, and the head."""
+    shape, tokens, each = setup.shape, setup.token_budget, _SLACK * setup.width
+    # The passes' buffers, the embedding, the output and the gradients on their way.
+    standing = (7 + shape.layers - setup.offloaded_layers) * shape.hidden
+    # All that the attention half keeps, its restored input and its output.
+    half = max(shape.census.kept) - 3 * shape.intermediate - shape.hidden + _also_kept(setup)
+    half -= 0 if setup.compile else shape.intermediate
+    # The kernel's backward pass has a gradient of each key and value for every query head, and 32-bit sums.
+    attention = ((6 if setup.has_flash else 10) * shape.query_width + 2 * shape.key_width) * tokens
+    tile = ((6 if setup.compile else 8) * shape.intermediate + 6 * shape.hidden) * min(tokens, TILE_TOKENS)
+    layer = each * (half * tokens + max(attention, tile))
+    return each * standing * tokens + max(layer, _head(setup) + each * 2 * shape.hidden * tokens)
+
+
+def _whole_row_numbers(setup: Setup) -> int:
+    """What one layer's attention holds for each token of its rows, when they are spelt out whole."""
+    shape = setup.shape
+    return 6 * shape.key_width + (2 if setup.has_flash else 14) * shape.query_width
+
+
+def _whole_rows(setup: Setup) -> float:
+    """With the states from which several rows predict."""
+    each = _whole_row_numbers(setup) + 3 * setup.trained_share * setup.shape.hidden
+    return _SLACK * setup.width * each * setup.repeated_tokens
 
 
 def _head(setup: Setup) -> float:
@@ -203,8 +274,8 @@ def _head(setup: Setup) -> float:
     return min(logits, HEAD_LOGITS) * (6 if setup.compile else 16) + trained_head
 
 
-def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
-    """The mean time of steps whose rows have these lengths."""
+def step_seconds(setup: Setup, steps: list[list[int]], sharing: Sequence[SharedRows] = ()) -> float:
+    """The mean time of steps whose rows have these lengths, and in `sharing` those prefixes in common."""
     shape, speed = setup.shape, speed_of(setup.device)
     on_gpu, packed = setup.device.kind != "cpu", setup.engine == "tuned"
     flops = speed.flops / (8 if on_gpu and setup.precision == "fp32" else 1)
@@ -217,8 +288,12 @@ def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
     # transformers' own layers are compiled piece by piece, and pass over memory as often as uncompiled ones.
     traffic = (3.4 if setup.compile and (shape.fused or not packed) else 8) * setup.width * kept
     efficiency = _EXPERT_EFFICIENCY[bool(setup.packed_weights)] if packed and on_gpu else 1
-    multiplied = shape.dense_weights + (shape.active_weights - shape.dense_weights) / efficiency
+    dense = shape.dense_weights / (_FP8_SPEED if setup.fp8 else 1)
+    multiplied = dense + (shape.active_weights - shape.dense_weights) / efficiency
     per_token = layer_passes * (2 * multiplied / flops + traffic / speed.bytes_per_second)
+    per_token += 2 * setup.offloaded_layers * shape.hidden * setup.width / _RAM_SPEED
+    # Whole rows are gathered in each pass, and their gradients summed.
+    gathering = layer_passes * shape.layers * setup.width * _whole_row_numbers(setup) / speed.bytes_per_second
     per_trained_token = passes * 2 * shape.head_weights / flops
     # Grouped products read the experts as they lie.
     converted = shape.dense_weights if packed and setup.method != "full" else shape.layer_weights
@@ -227,7 +302,8 @@ def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
     per_batch = layer_passes * weight_traffic / speed.bytes_per_second + shape.layers * 3e-4
     # Without graphs, the GPU waits for Python on small batches.
     launching = _EXPERT_LAUNCH_SECONDS if shape.expert_weights else _LAUNCH_SECONDS[setup.compile]
-    shortest_batch = shape.layers * layer_passes * launching if on_gpu and not packed else 0
+    replayed = packed and not setup.tiled
+    shortest_batch = shape.layers * layer_passes * launching if on_gpu and not replayed else 0
     link = link_speed(setup.device, setup.recipe.world_size // setup.recipe.processes)
     travelling = (1 - 1 / setup.recipe.world_size) / link
     if setup.parallelism == "fsdp":
@@ -236,18 +312,29 @@ def step_seconds(setup: Setup, steps: list[list[int]]) -> float:
         shortest_batch = max(shortest_batch, moved * travelling)
 
     total = 0.0
-    for lengths in steps:
+    for number, lengths in enumerate(steps):
         if setup.sampler:
             total += _sampling_seconds(setup, lengths, flops) / setup.recipe.num_iterations
-        for group in (split_packed if packed else split_padded)(lengths, setup.token_budget):
-            rows = [lengths[row] for row in group]
-            tokens = max(rows) * len(rows) if not packed else round_up(sum(rows)) if on_gpu else sum(rows)
-            attention = 5 * layer_passes * shape.layers * shape.query_width * sum(n * n for n in rows) / flops
-            head = per_trained_token * setup.trained_share * sum(rows)
-            total += max(shortest_batch, per_batch + per_token * tokens + attention + head)
+        for batch in _batches(setup, lengths, sharing[number] if setup.repeated_tokens else None):
+            rows, tokens, pairs = batch.lengths, batch.computed, sum(n * n for n in batch.lengths)
+            tokens = max(rows) * len(rows) if not packed else round_up(tokens) if on_gpu else tokens
+            seconds = per_batch + per_token * tokens + per_trained_token * setup.trained_share * sum(rows)
+            if setup.repeated_tokens:
+                seconds += gathering * (tokens + setup.repeated_tokens) + shape.layers * _GATHER_SECONDS
+                # Other kernels attend over whole rows, and once more in the backward pass.
+                pairs = pairs - sum(n * n for n in batch.shared) if setup.has_flash else pairs * 4 // 3
+            attention = 5 * layer_passes * shape.layers * shape.query_width * pairs / flops
+            total += max(shortest_batch, seconds + attention)
     update = 48 * setup.trainable_weights / setup.shards / speed.bytes_per_second + 0.003
     summing = 8 * setup.trainable_weights * travelling if setup.parallelism == "ddp" else 0
     return total / len(steps) + update + summing
+
+
+def _batches(setup: Setup, lengths: list[int], step: SharedRows | None) -> Iterator[SharedRows]:
+    if step:
+        return iter(step.split(setup.token_budget, setup.repeated_tokens))
+    split = split_packed if setup.engine == "tuned" else split_padded
+    return (SharedRows.apart(group, lengths) for group in split(lengths, setup.token_budget))
 
 
 def _sampling_seconds(setup: Setup, lengths: list[int], flops: float) -> float:

@@ -40,6 +40,13 @@ class Execution(BaseModel):
     parallelism: Parallelism | None = None
     # GRPO: what writes the answers.
     sampler: Sampler | None = None
+    # Rows of a step that start alike compute that start once, which is expected to save this share of tokens.
+    shares_prefixes: bool = False
+    saved_share: float = 0.0
+    fp8: bool = False
+    # For long rows: the MLP works in tiles, and this many layers' inputs wait in RAM.
+    tiled: bool = False
+    offloaded_layers: int = 0
 
 
 class Choice(BaseModel):

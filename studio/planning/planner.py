@@ -1,24 +1,36 @@
 """Puts the plan together: the method, what it costs, and a reason for every choice."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import ceil
 from statistics import median
 from typing import Any
 
 from ..errors import InputError
-from ..models.packing import DELTA_RULE_FAMILIES
+from ..models.packing import DELTA_RULE_FAMILIES, obstacle_to_sharing
 from ..recipe import Method
 from ..tasks import TASKS
-from ..units import size
+from ..units import duration, size
 from . import costs
 from .cards import CARDS, speed_of
 from .learning import choose_learning
 from .plan import Choice, Execution, Learning, Note, Plan
-from .search import Work, check_sampler, choose_sampler, fastest_setup, obstacle_to_sharding, usual_precision
+from .search import (
+    Work,
+    check_sampler,
+    choose_sampler,
+    fastest_setup,
+    obstacle_to_fp8,
+    obstacle_to_sharding,
+    usual_precision,
+)
 
 METHOD_NAMES: dict[Method, str] = {"full": "Full tuning", "lora": "LoRA", "qlora": "QLoRA"}
 SPEED_SETTINGS = ("engine", "precision", "token_budget", "checkpointed_layers", "compile")
 _ALWAYS_COMPILED = "On the tuned path this architecture is always compiled, which its memory depends on."
+_COMPILED_FOR_FP8 = "FP8 is always compiled, which its speed depends on."
+# Smaller gains than this are not worth a note.
+_NOTABLE = 0.1
 
 
 def make_plan(work: Work, *, hypothetical: bool = False, past_slowdowns: Sequence[float] = ()) -> Plan:
@@ -67,16 +79,20 @@ def _check_device_can(work: Work) -> None:
 def _method(work: Work, methods: dict[Method, Execution]) -> Method:
     if work.recipe.method != "auto":
         return work.recipe.method
-    return "lora" if methods["lora"].fits and not work.shape.packed_weights else "qlora"
+    lora, qlora = methods["lora"], methods["qlora"]
+    # Tiling is slow on the short rows among the long.
+    is_last_resort = lora.tiled and qlora.fits and not qlora.tiled
+    return "lora" if lora.fits and not is_last_resort and not work.shape.packed_weights else "qlora"
 
 
-def _search_seconds(work: Work, training: float, epochs: float) -> float:
+def _search_seconds(work: Work, training: float, epochs: float, saved: float) -> float:
     """For suspect rows: a forward pass over the training rows, or over as many as there is time for."""
     task, wanted = TASKS[work.task], work.recipe.suspect_rows
     if task.writes_answers:
         return 0
     passes = (2 + task.scoring_passes * task.weighs_tokens) * task.rows_per_example
-    whole = training / epochs / passes * work.recipe.world_size
+    # It shares no prefixes.
+    whole = training / (1 - saved) / epochs / passes * work.recipe.world_size
     if wanted is None:
         return min(whole, costs.suspect_seconds(training, work.device.kind != "cpu"))
     return whole * min(1, wanted / work.examples)
@@ -90,7 +106,8 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
     has_loss = not TASKS[work.task].writes_answers
     evaluation_share = has_loss * evaluated / 2 / (learning.epochs * int(work.lengths.sum()))
     verdict = costs.verdict_seconds(training * slowdown) if evaluated else 0
-    afterwards = verdict + _search_seconds(work, training * slowdown, learning.epochs)
+    saved = _saved_share(work, setup)
+    afterwards = verdict + _search_seconds(work, training * slowdown, learning.epochs, saved)
     return Execution(
         method=method,
         engine=setup.engine,
@@ -106,14 +123,28 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
         step_seconds=training,
         parallelism=setup.parallelism,
         sampler=setup.sampler,
+        shares_prefixes=bool(setup.repeated_tokens),
+        saved_share=saved,
+        fp8=setup.fp8,
+        tiled=setup.tiled,
+        offloaded_layers=setup.offloaded_layers,
     )
+
+
+def _saved_share(work: Work, setup: costs.Setup) -> float:
+    if not setup.repeated_tokens:
+        return 0.0
+    batches = [
+        b for step in work.sample_sharing for b in step.split(setup.token_budget, setup.repeated_tokens)
+    ]
+    return sum(batch.repeated for batch in batches) / sum(sum(batch.lengths) for batch in batches)
 
 
 def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) -> list[Choice]:
     recipe, shape, on_cpu = work.recipe, work.shape, work.device.kind == "cpu"
-    whole_steps = sum(sum(lengths) <= chosen.token_budget for lengths in work.sample_steps) / len(
-        work.sample_steps
-    )
+    shared = [step.computed for step in work.sample_sharing]
+    sizes = shared if chosen.shares_prefixes else list(map(sum, work.sample_steps))
+    whole_steps = sum(tokens <= chosen.token_budget for tokens in sizes) / len(sizes)
     recomputed = chosen.checkpointed_layers
 
     if chosen.method == "lora":
@@ -122,6 +153,8 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
             method += f" QLoRA would leave more memory for speed, and take {saving:.0%} less time."
     elif shape.packed_weights:
         method = "The model is stored quantised."
+    elif methods["lora"].fits:
+        method = "LoRA would only fit with its long rows worked through in tiles, which is slow."
     else:
         method = (
             f"LoRA would need {size(methods['lora'].peak_bytes)}, and {size(work.available_bytes)} is free."
@@ -132,7 +165,7 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         engine = f"Unsloth's own path runs it. The tuned one cannot: {work.obstacle_to_tuning}."
     else:
         engine = "Rows are laid end to end with no padding" + (
-            "." if on_cpu else ", and replayed from CUDA graphs."
+            "." if on_cpu or chosen.tiled else ", and replayed from CUDA graphs."
         )
     if on_cpu:
         compiling = "Kernels are only compiled for a GPU."
@@ -140,6 +173,8 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         compiling = "It can take minutes, but uncompiled this model's attention needs far more memory."
     elif chosen.engine == "tuned" and not shape.fused:
         compiling = _ALWAYS_COMPILED
+    elif chosen.fp8:
+        compiling = _COMPILED_FOR_FP8
     elif chosen.compile:
         wait = costs.compile_seconds(shape, chosen.engine)
         compiling = f"About {wait:.0f} s at the start, repaid in speed or memory."
@@ -209,9 +244,8 @@ def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
             Note(text=f"The token budget is raised to the longest row, {work.longest_row:,} tokens.")
         )
     if work.recipe.compile is not None and work.recipe.compile != chosen.compile:
-        notes.append(
-            Note(text=_ALWAYS_COMPILED if chosen.compile else "The compile setting applies only on a GPU.")
-        )
+        always = _COMPILED_FOR_FP8 if chosen.fp8 else _ALWAYS_COMPILED
+        notes.append(Note(text=always if chosen.compile else "The compile setting applies only on a GPU."))
     if chosen.method == "qlora" and work.shape.family in DELTA_RULE_FAMILIES:
         text = (
             "Unsloth advises against 4 bits for Qwen3.5, which loses more accuracy in them than other "
@@ -231,7 +265,65 @@ def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
         notes.append(
             Note(text="This card's speed is not known, so the time is rough until a run has finished.")
         )
-    return notes
+    return [
+        *notes,
+        *_prefix_notes(work, chosen),
+        *_fp8_notes(work, chosen, slowdown),
+        *_tiling_notes(work, chosen),
+    ]
+
+
+def _prefix_notes(work: Work, chosen: Execution) -> Iterator[Note]:
+    if chosen.shares_prefixes:
+        text = (
+            "Rows of a step that start alike compute that start once, which saves about "
+            f"{chosen.saved_share:.0%} of the tokens and gives the same gradient."
+        )
+        if work.recipe.lora_dropout and chosen.method != "full" and not TASKS[work.task].weighs_tokens:
+            text += " They share its dropout mask too."
+        yield Note(text=text)
+    elif work.repeated_share > 2 * _NOTABLE:
+        why = "only the tuned path shares them" if chosen.engine == "stock" else "sharing would be no faster"
+        why = obstacle_to_sharing({"model_type": work.shape.family}) or why
+        yield Note(
+            text=f"{work.repeated_share:.0%} of the tokens are prefixes that rows have in common. Each row "
+            f"computes its own: {why}."
+        )
+
+
+def _fp8_notes(work: Work, chosen: Execution, slowdown: float) -> Iterator[Note]:
+    obstacle = obstacle_to_fp8(work, chosen.method, chosen.engine == "tuned")
+    if work.recipe.fp8 and not chosen.fp8:
+        why = obstacle or f"its {size(2 * work.shape.dense_weights)} of copies of the weights do not fit"
+        text = f"FP8 is not used: {why}. The run goes on in {chosen.precision}."
+        yield Note(text=text, level="warning", fix={"fp8": False})
+    elif not obstacle:
+        other = _execution(work.with_settings(fp8=not chosen.fp8), chosen.method, slowdown)
+        narrow, wide = (chosen, other) if chosen.fp8 else (other, chosen)
+        gain = wide.step_seconds / narrow.step_seconds
+        cost = f"for {size(2 * work.shape.dense_weights)} of copies of the weights"
+        if chosen.fp8 and gain <= 1:
+            text = "FP8 is no faster here: its copies of the weights take memory that bought more speed."
+            yield Note(text=text, level="warning", fix={"fp8": False})
+        elif chosen.fp8:
+            text = f"FP8 should make steps {gain:.2f} times as fast, {cost}. It changes results slightly."
+            yield Note(text=text)
+        elif narrow.fp8 and gain > 1 + _NOTABLE and narrow.seconds < wide.seconds:
+            text = (
+                f"FP8 would make steps about {gain:.2f} times as fast and save "
+                f"{duration(wide.seconds - narrow.seconds)}, {cost}. It changes results slightly, so it is "
+                "yours to turn on."
+            )
+            yield Note(text=text, fix={"fp8": True})
+
+
+def _tiling_notes(work: Work, chosen: Execution) -> Iterator[Note]:
+    if chosen.tiled:
+        text = f"To fit a row of {work.longest_row:,} tokens, each layer's MLP works through it in tiles"
+        if chosen.offloaded_layers:
+            ram = size(costs.offloaded_bytes(fastest_setup(work, chosen.method)))
+            text += f", and the inputs of {chosen.offloaded_layers} layers wait in {ram} of RAM"
+        yield Note(text=f"{text}. That takes longer, and gives the same gradient.")
 
 
 def _refusal(work: Work, chosen: Execution) -> Note:
@@ -240,6 +332,13 @@ def _refusal(work: Work, chosen: Execution) -> Note:
         "room "
         f"to spare in the {size(work.available_bytes)} available on {work.device.name}."
     )
+    if chosen.tiled and work.free_ram is not None:
+        ample = replace(work, free_ram=None)
+        if ample.fits(setup := fastest_setup(ample, chosen.method)):
+            ram = size(int(costs.offloaded_bytes(setup) / costs.RAM_SHARE))
+            problem += (
+                f" It would with {ram} of free RAM to hold activations, and {size(work.free_ram)} is free."
+            )
     for changes, advice in _smaller_runs(work, chosen.method):
         smaller = work.with_settings(**changes)
         if "max_length" in changes:

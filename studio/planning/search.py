@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ..data.tokens.token_file import TokenFile
 from ..errors import InputError
 from ..extras import how_to_install
 from ..hardware.device import Device
+from ..models.packing import obstacle_to_sharing
 from ..models.shape import ModelShape
 from ..recipe import Method, Parallelism, Precision, Recipe, Sampler
 from ..tasks import TASKS, TaskName
@@ -14,6 +16,7 @@ from ..units import GIB
 from . import costs
 from .costs import Setup
 from .learning import batch_size_for, total_steps_for
+from .prefixes import SharedRows, room_for_repeats
 from .steps import Lengths, Steps, round_up, share_out, steps_for
 
 # Left free, for the estimate's error and for what else uses the device.
@@ -24,6 +27,8 @@ _LEAST_HEADROOM = 0.1
 LARGEST_BUDGET = {"cuda": 16384, "rocm": 16384, "cpu": 2048}
 # Memory is only spent where it buys more speed than this.
 WORTHWHILE_GAIN = 0.005
+# Prefixes are shared where that is expected to save this share of the time.
+WORTH_SHARING = 0.02
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Work:
     held_out_lengths: Lengths
     task: TaskName = "sft"
     has_vllm: bool = False
+    # The training rows. Without them, none is taken to share a prefix.
+    tokens: TokenFile | None = None
+    # None where it is not known, as for another machine.
+    free_ram: int | None = None
 
     @property
     def examples(self) -> int:
@@ -62,6 +71,36 @@ class Work:
         ]
 
     @cached_property
+    def sample_sharing(self) -> list[SharedRows]:
+        """The same steps, with what the rows of their busiest rank have in common."""
+        if self.tokens is None:
+            return []
+        steps = (SharedRows.of_step(self.steps, self.tokens, n) for n in range(len(self.sample_steps)))
+        return [max(step.share_out(self.recipe.world_size), key=lambda own: own.computed) for step in steps]
+
+    @property
+    def repeated_share(self) -> float:
+        """Of the tokens, those that an earlier row of their step has too."""
+        steps = self.sample_sharing
+        return sum(step.repeated for step in steps) / max(1, sum(sum(step.lengths) for step in steps))
+
+    @cached_property
+    def is_worth_sharing(self) -> bool:
+        """Whatever the method and the memory: it decides dropout's masks, which those must not change."""
+        if not self.repeated_share or obstacle_to_sharing({"model_type": self.shape.family}):
+            return False
+        budget = max(round_up(self.longest_row), max(map(sum, self.sample_steps)))
+        apart = Setup(
+            *(self.recipe, self.shape, self.device, "lora", "tuned", self.precision, budget),
+            checkpointed_layers=0,
+            compile=self.device.kind != "cpu",
+            trained_share=self.trained_share,
+            task=self.task,
+        )
+        shared = replace(apart, repeated_tokens=room_for_repeats(self.sample_sharing, budget))
+        return self.training_seconds(shared) < (1 - WORTH_SHARING) * self.training_seconds(apart)
+
+    @cached_property
     def longest_row(self) -> int:
         return int(max(self.lengths.max(), self.held_out_lengths.max(initial=0)))
 
@@ -81,16 +120,22 @@ class Work:
         smallest = setup.checkpointed_layers == self.shape.layers and setup.token_budget <= round_up(
             self.longest_row
         )
+        # A tiled run can still move more to RAM.
+        smallest &= not setup.tiled or setup.offloaded_layers == self.most_offloaded_layers(setup)
         if smallest and (setup.engine, setup.method) == ("tuned", "qlora"):
             spare = min(spare, _LEAST_HEADROOM * (peak - memory["Model"]))
         return peak + spare <= self.available_bytes
+
+    def most_offloaded_layers(self, setup: Setup) -> int:
+        each = costs.offloaded_bytes(replace(setup, offloaded_layers=1))
+        return costs.layers_that_ram_holds(self.device, self.free_ram, each, self.shape.layers)
 
     @cached_property
     def obstacle_to_tuning(self) -> str | None:
         return costs.obstacle_to_tuning(self.shape, self.device, self.precision)
 
     def training_seconds(self, setup: Setup) -> float:
-        return costs.step_seconds(setup, self.sample_steps) * self.total_steps
+        return costs.step_seconds(setup, self.sample_steps, self.sample_sharing) * self.total_steps
 
     def with_settings(self, **changes: object) -> "Work":
         return replace(self, recipe=self.recipe.model_copy(update=changes))
@@ -130,11 +175,44 @@ def obstacle_to_sharding(work: Work) -> str | None:
     return "New special tokens need the whole embedding on each GPU" if work.recipe.special_tokens else None
 
 
+def obstacle_to_fp8(work: Work, method: Method, packed: bool) -> str | None:
+    device = work.device
+    if device.kind != "cuda" or (device.capability or (0, 0)) < (8, 9):
+        return f"it needs an NVIDIA card from the Ada generation (RTX 40, L4) or later, not {device.name}"
+    if work.precision != "bf16":
+        return "it needs bf16 as the precision"
+    if not packed:
+        return "only the tuned path has it"
+    if method == "full":
+        return "it is for a frozen base, which full tuning does not have"
+    if method == "qlora" or work.shape.packed_weights:
+        return "its copies of the weights would take four times the memory of the 4-bit ones"
+    return "it does not cover a mixture's experts" if work.shape.expert_weights else None
+
+
 def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Setup:
     recipe = work.recipe
     packed = recipe.engine == "auto" and not work.obstacle_to_tuning and parallelism != "fsdp"
+    if recipe.fp8 and not obstacle_to_fp8(work, method, packed):
+        setup = _fastest_of(work, _starts(work, method, parallelism, packed, fp8=True))
+        if work.fits(setup):
+            return setup
+    starts = _starts(work, method, parallelism, packed)
+    setup = _fastest_of(work, starts)
+    wanted = recipe.checkpointed_layers
+    may_tile = costs.is_long(work.longest_row) and (wanted is None or wanted >= work.shape.layers)
+    if work.fits(setup) or not (packed and work.shape.fused and may_tile):
+        return setup
+    least = [start for start in starts if start.token_budget == setup.token_budget]
+    return _fastest_of(work, [replace(start, tiled=True) for start in least])
+
+
+def _starts(
+    work: Work, method: Method, parallelism: Parallelism | None, packed: bool, fp8: bool = False
+) -> list[Setup]:
+    recipe, shares = work.recipe, packed and work.is_worth_sharing
     sampler, _ = choose_sampler(recipe, work.shape, work.device, method, work.has_vllm)
-    starts = [
+    return [
         Setup(
             recipe=recipe,
             shape=work.shape,
@@ -150,11 +228,19 @@ def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Set
             parallelism=parallelism,
             sampler=sampler if TASKS[work.task].writes_answers else None,
             sampled_tokens=work.steps.most_rows * work.longest_row // recipe.world_size,
+            repeated_tokens=room_for_repeats(work.sample_sharing, budget) if shares else 0,
+            fp8=fp8,
         )
-        for compiled in _compiling(work, packed)
+        # Uncompiled, rounding to 8 bits takes longer than it saves.
+        for compiled in ([True] if fp8 else _compiling(work, packed))
         for budget in _budgets(work)
     ]
-    candidates = [_recompute_until_it_fits(work, setup) for setup in starts]
+
+
+def _fastest_of(work: Work, starts: list[Setup]) -> Setup:
+    candidates = [
+        (_offload_until_it_fits if setup.tiled else _recompute_until_it_fits)(work, setup) for setup in starts
+    ]
     candidates.sort(key=lambda setup: sum(costs.memory(setup).values()))
     timed = [
         (work.training_seconds(setup), costs.start_seconds(setup), setup)
@@ -201,6 +287,14 @@ def _recompute_until_it_fits(work: Work, setup: Setup) -> Setup:
         counts = sorted({layers if count else 0 for count in counts})
     for count in counts:
         setup = replace(setup, checkpointed_layers=count)
+        if work.fits(setup):
+            break
+    return setup
+
+
+def _offload_until_it_fits(work: Work, setup: Setup) -> Setup:
+    for count in range(work.most_offloaded_layers(setup) + 1):
+        setup = replace(setup, checkpointed_layers=work.shape.layers, offloaded_layers=count)
         if work.fits(setup):
             break
     return setup

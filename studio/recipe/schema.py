@@ -333,6 +333,12 @@ class Recipe(BaseModel):
     compile: bool | None = Field(
         None, title="Compile", description="Spend some seconds at the start on faster GPU kernels."
     )
+    fp8: bool = Field(
+        False,
+        title="FP8",
+        description="Multiply by the frozen weights in 8 bits, on NVIDIA cards since Ada. LoRA is faster and "
+        "takes more memory, and its results change slightly.",
+    )
     memory_limit_gb: float | None = Field(
         None, gt=0, le=100_000, title="Memory limit", description="Most GPU memory to use, in GiB."
     )

@@ -122,6 +122,14 @@ def extra_numbers(session: Session, run: Run) -> list[str]:
     return list(session.exec(names.distinct()))
 
 
+def token_totals(session: Session, run: Run) -> tuple[int, int]:
+    """The tokens in the run's steps so far, and how many of them were computed. Older runs give zeros."""
+    computed = METRICS.c.extras["computed_tokens"].as_integer()
+    sums = select(func.sum(METRICS.c.tokens), func.sum(computed))
+    tokens, done = session.exec(sums.where(METRICS.c.run_id == run.id, computed.is_not(None))).one()
+    return tokens or 0, done or 0
+
+
 def _extremes(run: Run, points: int) -> Any:
     columns = METRICS.c
     name = task_named(run.prepared.audit.task if run.prepared else None).main_metric

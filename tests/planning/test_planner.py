@@ -200,7 +200,7 @@ def test_an_override_is_obeyed_and_told_its_cost():
         ("strix-halo", {"method": "full"}, {"optimizer": "adamw_8bit"}),
         ("rtx-4090", {"method": "lora", "checkpointed_layers": 0}, {"checkpointed_layers": None}),
         ("h100", {"memory_limit_gb": 1}, {"memory_limit_gb": None}),
-        ("rtx-3060", {"longest": 32768, "max_length": 32768}, {"method": "qlora", "max_length": 4096}),
+        ("rtx-3060", {"longest": 32768, "max_length": 32768}, {"method": "qlora", "max_length": 16384}),
     ],
 )
 def test_what_cannot_fit_is_refused_with_the_nearest_thing_that_does(card, settings, fix):

@@ -64,6 +64,7 @@ ADVANCED = {
         "token_budget",
         "checkpointed_layers",
         "compile",
+        "fp8",
         "memory_limit_gb",
     ),
 }

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...planning.prefixes import SharedRows
 from ...planning.steps import share_out
 from ..engine.interface import TokenRow
 from ..engine.supervisor import EngineSupervisor
@@ -13,10 +14,11 @@ from . import ranks
 
 
 class DataParallelEngine:
-    def __init__(self, runner: EngineSupervisor, sharded: bool) -> None:
-        self._supervisor, self._sharded = runner, sharded
+    def __init__(self, runner: EngineSupervisor, sharded: bool, shares_prefixes: bool = False) -> None:
+        """With `shares_prefixes`, rows that start alike go to one rank."""
+        self._supervisor, self._sharded, self._shares_prefixes = runner, sharded, shares_prefixes
         # This rank's part of the last step.
-        self.tokens, self.seconds = 0, 0.0
+        self.tokens, self.computed_tokens, self.seconds = 0, 0, 0.0
 
     @property
     def description(self) -> str:
@@ -25,10 +27,11 @@ class DataParallelEngine:
 
     def accumulate(self, rows: Sequence[TokenRow], step: int, divisor: float) -> Tensor:
         """As `Engine.accumulate`. Gradients are summed once a step, outside the engine and its graphs."""
-        began, own = time.perf_counter(), [rows[place] for place in _own_places(rows)]
+        began, own = time.perf_counter(), [rows[place] for place in self._own_places(rows)]
         # FSDP has averaged the gradients by the end of the backward pass.
         averaged = ranks.count() if self._sharded else 1
         loss = self._supervisor.run(lambda engine: engine.accumulate(own, step, divisor / averaged))
+        self.computed_tokens = self._supervisor.run(lambda engine: engine.computed_tokens)
         if not torch.distributed.is_initialized():
             return loss
         loss = loss / averaged
@@ -42,7 +45,7 @@ class DataParallelEngine:
         return self._supervisor.run(lambda engine: engine.gradients())
 
     def log_probabilities(self, rows: Sequence[TokenRow]) -> list[Tensor]:
-        places = _own_places(rows)
+        places = self._own_places(rows)
         found = self._supervisor.run(
             lambda engine: engine.log_probabilities([rows[place] for place in places])
         )
@@ -51,6 +54,7 @@ class DataParallelEngine:
         by_place = {place: scores for share in shares for place, scores in share.items()}
         return [torch.from_numpy(by_place[place]) for place in range(len(rows))]
 
-
-def _own_places(rows: Sequence[TokenRow]) -> list[int]:
-    return share_out([len(row.ids) for row in rows], ranks.count())[ranks.own()]
+    def _own_places(self, rows: Sequence[TokenRow]) -> list[int]:
+        if self._shares_prefixes and ranks.count() > 1:
+            return SharedRows.of([row.ids for row in rows]).share_out(ranks.count())[ranks.own()].places
+        return share_out([len(row.ids) for row in rows], ranks.count())[ranks.own()]

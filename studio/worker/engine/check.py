@@ -58,7 +58,7 @@ def checked_engine(
         _check_window_kernel(model.device, dtype)
     # In a run whose rows all fit the window, it changes nothing.
     long_ids = longest.ids[: 2 * window] if window and longest and len(longest.ids) > window else None
-    with _adapters_in_play(model):
+    with adapters_in_play(model):
         # Before the graphs take their memory.
         with fixed_routing(model, dtype) as is_fixed:
             expected_loss, expected = _plain_gradients(model, dtype, rows)
@@ -72,7 +72,7 @@ def checked_engine(
             if window and long_ids is not None and long_states is not None:
                 _check_past_the_window(engine, long_ids, long_states, window, dtype)
             loss = engine.differentiate(rows, trained, scale).item()
-            found = _sample_gradients(model)
+            found = sample_gradients(model)
         if is_fixed:
             loss = engine.differentiate(rows, trained, scale).item()
     agreement = Agreement(
@@ -96,7 +96,7 @@ def check_decoding(model: Any, dtype: torch.dtype, build: Callable[[int], GraphD
     rows = torch.arange(300, 300 + 2 * ROW_TOKENS, device=model.device).view(2, -1)
     rows %= model.config.get_text_config().vocab_size
     lengths, more = (ROW_TOKENS // 4, ROW_TOKENS // 2), 3
-    with _adapters_in_play(model), fixed_routing(model, dtype):
+    with adapters_in_play(model), fixed_routing(model, dtype):
         decoding = build(ROW_TOKENS)
         steps = [decoding.start([row[:length].tolist() for row, length in zip(rows, lengths, strict=True)])]
         steps += [decoding.advance(rows[[0, 1], [n + step for n in lengths]], [0, 1]) for step in range(more)]
@@ -185,13 +185,13 @@ def _plain_gradients(model: Any, dtype: torch.dtype, rows: Sequence[TokenRow]) -
                 )
                 (loss * LOSS_SCALE).backward()
                 total += loss.item()
-        return total, _sample_gradients(model)
+        return total, sample_gradients(model)
     finally:
         model.train()
         model.zero_grad()
 
 
-def _sample_gradients(model: Any) -> Tensor:
+def sample_gradients(model: Any) -> Tensor:
     gradients = (
         torch.zeros_like(weight) if weight.grad is None else weight.grad
         for weight in model.parameters()
@@ -222,7 +222,7 @@ def fixed_routing(model: Any, dtype: torch.dtype) -> Iterator[bool]:
 
 
 @contextmanager
-def _adapters_in_play(model: Any) -> Iterator[None]:
+def adapters_in_play(model: Any) -> Iterator[None]:
     """A new adapter's B matrices are zero, which would hide half of its arithmetic from the check."""
     blank = [weight for name, weight in model.named_parameters() if ".lora_B." in name and not weight.any()]
     generator = torch.Generator(model.device).manual_seed(0)

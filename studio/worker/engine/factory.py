@@ -1,24 +1,35 @@
 """Builds each engine for a run and tries its largest batch, so that a lack of memory shows before step 1."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from math import ceil
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...planning.costs import optimizer_bytes
+from ...hardware.processor import cpu
+from ...models.packing import FUSED_FAMILIES
+from ...planning.costs import is_long, layers_that_ram_holds, optimizer_bytes
+from ...planning.plan import Note
+from ...planning.prefixes import SharedRows
 from ...planning.steps import full_lengths, share_out
 from ..distributed import ranks
+from ..model.memory import Result, free_memory
 from ..model.precision import DTYPES
+from ..reporting import tell
 from ..train.trainer import EngineTrainer
-from . import check
-from .interface import Engine, MemoryLimits, TokenRow
+from . import check, shortcut_checks
+from .interface import Engine, MemoryLimits, TokenRow, why_unsuitable
 from .packed.engine import PackedEngine, Workload
 from .padded import PaddedEngine
 
 # Graphs are captured for the sizes of this many steps; later ones are padded to those.
 EXPECTED_STEPS = 1000
+# Finding what rows share means reading them, so no more than this many are.
+EXPECTED_ROWS = 2**14
 # GRPO's sizes are not known beforehand, so it gets this many, evenly spaced.
 SPACED_SIZES = 12
 
@@ -33,36 +44,69 @@ class EngineFactory:
         self._temperature = self._recipe.temperature if self._task.writes_answers else 1.0
         self._lengths = full_lengths(self._recipe, self._task.name, inputs.train.lengths)
         self.longest_row = int(max(self._lengths.max(), inputs.held_out.lengths.max(initial=0)))
+        self._shares_prefixes, self._in_fp8 = self._plan.execution.shares_prefixes, self._plan.execution.fp8
+        self._why_unshared: str | None = None
+
+    @property
+    def planned(self) -> MemoryLimits:
+        chosen = self._plan.execution
+        return MemoryLimits(
+            chosen.token_budget, chosen.checkpointed_layers, chosen.tiled, chosen.offloaded_layers
+        )
+
+    @property
+    def floor(self) -> MemoryLimits:
+        """The least memory that can be asked for."""
+        config, device = self._model.config.get_text_config(), self._plan.device
+        layers, offloaded = config.num_hidden_layers, self._plan.execution.offloaded_layers
+        tiled = config.model_type in FUSED_FAMILIES and is_long(self.longest_row)
+        if tiled:
+            each = self.longest_row * config.hidden_size * self._dtype.itemsize * self._recipe.processes
+            offloaded = max(offloaded, layers_that_ram_holds(device, cpu().free_bytes, each, layers))
+        return MemoryLimits(self.longest_row, layers, tiled, offloaded)
 
     def tuned(self, limits: MemoryLimits) -> tuple[Engine, str]:
-        model, dtype, execution = self._model, self._dtype, self._plan.execution
-        rows = check.check_rows(
-            [TokenRow(*self._train[row]) for row in self._steps.rows(0)], limits.token_budget
-        )
-        has_dropout = execution.method != "full" and not self._task.weighs_tokens
-        workload = Workload(
-            expected=self._expected_lengths(limits),
-            longest_row=self.longest_row,
-            most_rows=max(self._steps.most_rows, check.ROWS),
-            dropout=self._recipe.lora_dropout if has_dropout else 0.0,
-            temperature=self._temperature,
-            seed=self._recipe.seed + ranks.own(),
-            compile=execution.compile,
-        )
-        engine, agreement = check.checked_engine(
-            model,
-            dtype,
-            rows,
-            lambda: PackedEngine(model, dtype, limits, workload, self._trainer.loss_scale),
-            self._filled_row(int(self._lengths.argmax())),
-        )
+        """A shortcut that fails its check is left out for the rest of the run, which is told why."""
+        built = None
+        if self._shares_prefixes:
+            built, self._why_unshared = _attempt(lambda: self._checked(limits))
+            self._shares_prefixes = built is not None
+        engine, agreement = built or self._checked(limits)
+        # Only now is it known that sharing was to blame.
+        if why := self._why_unshared:
+            self._warn(f"Shared prefixes are computed for each row, which is slower: {why}.")
+            self._why_unshared = None
+        said = [
+            "Rows run end to end"
+            + (
+                ", replayed from CUDA graphs"
+                if self._model.device.type == "cuda" and not limits.tiled
+                else ""
+            )
+            + (", and compute shared prefixes once" if self._shares_prefixes else "")
+            + f". Checked on this model: rows stay apart, and the loss is within {agreement.loss_error:.2%} "
+            f"and the gradients within {agreement.gradient_error:.2%} of the plain forward pass."
+        ]
+        if self._in_fp8:
+            expected = shortcut_checks.outcome_of(engine, self._model, self._check_rows(limits))
+            del built, engine
+            free_memory()
+            rounded, failure = _attempt(lambda: self._checked_in_fp8(limits, expected))
+            if rounded is None:
+                self._in_fp8 = False
+                self._warn(f"FP8 is not used, and the run goes on in 16 bits: {failure}.")
+                return self.tuned(limits)
+            engine = rounded[0]
+            said.append(
+                f"Frozen weights are then multiplied in FP8, which moves that loss by {rounded[1]:.2%}."
+            )
+        if limits.tiled:
+            in_ram = f", and {limits.offloaded_layers} layers' inputs wait in RAM" * bool(
+                limits.offloaded_layers
+            )
+            said.append(f"The MLP works in tiles{in_ram}.")
         self._rehearse(engine, limits)
-        how = "Rows run end to end" + (", replayed from CUDA graphs" if model.device.type == "cuda" else "")
-        return engine, (
-            f"{how}. Checked on this model: rows stay apart, and the loss is within "
-            f"{agreement.loss_error:.2%} and the gradients within {agreement.gradient_error:.2%} of the "
-            "plain forward pass."
-        )
+        return engine, " ".join(said)
 
     def stock(self, limits: MemoryLimits) -> tuple[Engine, str]:
         trainer: Any = self._trainer
@@ -78,6 +122,58 @@ class EngineFactory:
         self._rehearse(engine, limits)
         reasons = (choice.reason for choice in self._plan.choices if choice.setting == "engine")
         return engine, next(reasons, "The recipe asks for Unsloth's stock path.")
+
+    def _checked(self, limits: MemoryLimits) -> tuple[PackedEngine, check.Agreement]:
+        # Before FP8 this engine is only checked, so it needs no graph for each size.
+        workload = self._workload(limits, one_size=self._in_fp8)
+        if self._shares_prefixes:
+            shortcut_checks.check_shared_attention(self._model, self._dtype)
+        return check.checked_engine(
+            self._model,
+            self._dtype,
+            self._check_rows(limits),
+            lambda: PackedEngine(self._model, self._dtype, limits, workload, self._trainer.loss_scale),
+            self._filled_row(int(self._lengths.argmax())),
+        )
+
+    def _checked_in_fp8(
+        self, limits: MemoryLimits, expected: shortcut_checks.Outcome
+    ) -> tuple[PackedEngine, float]:
+        shortcut_checks.check_fp8_products(self._model.device, self._dtype)
+        workload = replace(self._workload(limits), fp8=True)
+        engine = PackedEngine(self._model, self._dtype, limits, workload, self._trainer.loss_scale)
+        return engine, shortcut_checks.check_fp8(engine, self._model, self._check_rows(limits), expected)
+
+    def _check_rows(self, limits: MemoryLimits) -> list[TokenRow]:
+        real = [TokenRow(*self._train[row]) for row in self._steps.rows(0)]
+        rows = check.check_rows(real, limits.token_budget)
+        return shortcut_checks.with_shared_prefixes(rows) if self._shares_prefixes else rows
+
+    def _workload(self, limits: MemoryLimits, one_size: bool = False) -> Workload:
+        execution, sharing = self._plan.execution, self._expected_sharing if self._shares_prefixes else []
+        has_dropout = execution.method != "full" and not self._task.weighs_tokens
+        needs_lengths = not one_size and (self._task.writes_answers or not sharing)
+        return Workload(
+            expected=self._expected_lengths(limits) if needs_lengths else [],
+            longest_row=self.longest_row,
+            most_rows=max(self._steps.most_rows, check.ROWS),
+            dropout=self._recipe.lora_dropout if has_dropout else 0.0,
+            temperature=self._temperature,
+            seed=self._recipe.seed + ranks.own(),
+            compile=execution.compile,
+            sharing=sharing[:1] if one_size else sharing,
+        )
+
+    @cached_property
+    def _expected_sharing(self) -> list[SharedRows]:
+        count = min(
+            self._plan.learning.total_steps, EXPECTED_STEPS, ceil(EXPECTED_ROWS / self._steps.most_rows)
+        )
+        steps = (SharedRows.of_step(self._steps, self._train, step) for step in range(count))
+        return [step.share_out(ranks.count())[ranks.own()] for step in steps]
+
+    def _warn(self, text: str) -> None:
+        tell(self._trainer.inputs.folder, Note(text=text, level="warning"))
 
     def _expected_lengths(self, limits: MemoryLimits) -> list[list[int]]:
         if self._task.writes_answers:
@@ -111,3 +207,15 @@ class EngineFactory:
         ]
         yield
         del ballast
+
+
+def _attempt(build: Callable[[], Result]) -> tuple[Result | None, str | None]:
+    """What was built, or why nothing was."""
+    try:
+        return build(), None
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        reason = why_unsuitable(error)
+    free_memory()
+    return None, reason

@@ -1,5 +1,6 @@
 """What the trainer asks of an engine: gradients for a step's rows, and scores for any rows."""
 
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +17,14 @@ torch.backends.cuda.enable_cudnn_sdp(False)
 
 class UnsuitableError(Exception):
     """Why this model cannot take the tuned path."""
+
+
+def why_unsuitable(error: Exception) -> str:
+    if isinstance(error, UnsuitableError):
+        return str(error)
+    # A kernel that this card or this build lacks, for one.
+    traceback.print_exception(error)
+    return f"it failed to start ({type(error).__name__}: {str(error).strip()[:200]})"
 
 
 class TokenRow(NamedTuple):
@@ -36,13 +45,19 @@ class TokenRow(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryLimits:
-    """The two ways to trade speed for memory. Neither changes a gradient."""
+    """The ways to trade speed for memory. None changes a gradient."""
 
     token_budget: int
     checkpointed_layers: int
+    # For long rows on the fused layers: the MLP works in tiles, and some layers' inputs wait in RAM.
+    tiled: bool = False
+    offloaded_layers: int = 0
 
 
 class Engine(Protocol):
+    # Those that the last `accumulate` sent through the layers: a shared one once, and no padding.
+    computed_tokens: int
+
     def accumulate(self, rows: Sequence[TokenRow], step: int, divisor: float) -> torch.Tensor:
         """Set each `.grad` from these rows' summed loss over `divisor`, and return that loss."""
 

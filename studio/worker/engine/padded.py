@@ -36,6 +36,7 @@ class PaddedEngine:
         self._model, self._dtype, self._budget = model, dtype, limits.token_budget
         self._pad_token_id, self._temperature = pad_token_id, temperature
         self._training_step, self._loss_scale = training_step, loss_scale
+        self.computed_tokens = 0
         if limits.checkpointed_layers:
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
             model.for_training(use_gradient_checkpointing=True)
@@ -44,6 +45,7 @@ class PaddedEngine:
         assert self._training_step and self._loss_scale
         self._model.zero_grad()
         self._model.train()
+        self.computed_tokens = sum(len(row.ids) for row in rows)
         total = torch.zeros((), device=self._model.device)
         for group, batch in self._batches(rows, self._budget):
             if group and rows[group[0]].weights is None:

@@ -1,6 +1,5 @@
 """Chooses the engine, and keeps it running: out of memory, it asks for less and tries the same work again."""
 
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
@@ -13,7 +12,7 @@ from ...protocol.events import EngineEvent
 from ...protocol.job_folder import JobFolder
 from ..model.memory import Result, free_memory, out_of_memory_means, retry_with_less
 from ..reporting import tell
-from .interface import Engine, MemoryLimits, UnsuitableError
+from .interface import Engine, MemoryLimits, why_unsuitable
 
 # Builds an engine within limits, tries its largest batch, and says what it found.
 Builder = Callable[[MemoryLimits], tuple[Engine, str]]
@@ -29,7 +28,9 @@ class EngineSupervisor:
         stock: Builder,
         sharded: bool,
     ) -> None:
-        """`floor` is the least memory that can be asked for: the longest row, and every layer recomputed."""
+        """`floor` is the least memory that can be asked for: the longest row, every layer recomputed,
+        and as much tiled and moved to RAM as this model and this machine allow.
+        """
         self._folder, self._limits, self._floor = folder, limits, floor
         self._tuned, self._stock, self._sharded = tuned, stock, sharded
         self._refusal = self.description = ""
@@ -57,11 +58,8 @@ class EngineSupervisor:
                 return self._announce("tuned", *self._tuned(self._limits))
             except torch.OutOfMemoryError:
                 raise
-            except UnsuitableError as error:
-                reason = str(error)
-            except Exception as error:  # A kernel that this card or this build lacks, for one.
-                traceback.print_exc()
-                reason = f"it failed to start ({type(error).__name__}: {str(error).strip()[:200]})"
+            except Exception as error:
+                reason = why_unsuitable(error)
             self._tuned, self._refusal = None, f"The tuned path is not used: {reason}."
             tell(self._folder, Note(text=f"{self._refusal} Unsloth's slower stock path is.", level="warning"))
             self.release()
@@ -72,7 +70,9 @@ class EngineSupervisor:
         budget, layers = self._limits.token_budget, self._limits.checkpointed_layers
         self.description = f"{name} path, {budget:,} tokens at a time, {layers} layers recomputed"
         print(f"Engine: {self.description}. {reason}", flush=True)
-        self._folder.append(EngineEvent(name=name, reason=reason, **vars(self._limits)))
+        self._folder.append(
+            EngineEvent(name=name, reason=reason, token_budget=budget, checkpointed_layers=layers)
+        )
         return engine
 
     def _ask_for_less(self) -> bool:
@@ -92,6 +92,13 @@ class EngineSupervisor:
             more = min(layers, limits.checkpointed_layers + max(1, layers // 4)) if self._tuned else layers
             self._limits = replace(limits, checkpointed_layers=more)
             change = f"{more} of {layers} layers recomputed"
+        elif self._tuned and floor.tiled and not limits.tiled:
+            self._limits, change = replace(limits, tiled=True), "the MLP in tiles"
+        elif self._tuned and limits.offloaded_layers < floor.offloaded_layers:
+            more = min(
+                floor.offloaded_layers, limits.offloaded_layers + max(1, floor.checkpointed_layers // 4)
+            )
+            self._limits, change = replace(limits, offloaded_layers=more), f"{more} layers' inputs in RAM"
         else:
             return False
         tell(self._folder, Note(text=f"Out of memory: going on with {change}. The result is the same."))

@@ -80,6 +80,8 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
         held_out_lengths=full_lengths(recipe, audit.task, held_out.lengths),
         task=audit.task,
         has_vllm=find_spec("vllm") is not None,
+        tokens=train,
+        free_ram=None if spec.card or recipe.cluster else cpu().free_bytes,
     )
     if earlier and earlier.method != "full":
         _check_continues(recipe, earlier, audit)

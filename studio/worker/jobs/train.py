@@ -28,7 +28,6 @@ from ...units import GIB
 from ..distributed import ranks
 from ..distributed.data_parallel import DataParallelEngine
 from ..engine.factory import EngineFactory
-from ..engine.interface import MemoryLimits
 from ..engine.supervisor import EngineSupervisor
 from ..model.memory import out_of_memory_means
 from ..model.precision import DTYPES
@@ -107,13 +106,13 @@ class Training:
         factory, sharded = EngineFactory(self.trainer), ranks.is_sharded(self.model)
         self.supervisor = EngineSupervisor(
             folder,
-            limits=MemoryLimits(plan.execution.token_budget, plan.execution.checkpointed_layers),
-            floor=MemoryLimits(factory.longest_row, self.model.config.get_text_config().num_hidden_layers),
+            limits=factory.planned,
+            floor=factory.floor,
             tuned=factory.tuned if plan.execution.engine == "tuned" else None,
             stock=factory.stock,
             sharded=sharded,
         )
-        self.trainer.engine = DataParallelEngine(self.supervisor, sharded)
+        self.trainer.engine = DataParallelEngine(self.supervisor, sharded, plan.execution.shares_prefixes)
 
     def run(self) -> Outcome:
         learning, execution = self.plan.learning, self.plan.execution

@@ -137,6 +137,7 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         grad_norm = self._checked_grad_norm(step, loss, logs["grad_norm"])
         own = self._trainer.figures
         figures: dict[str, Any] = {**own, **self._meter.step_done(step, own.get("tokens"))}
+        figures["computed_tokens"] = sum(ranks.gather(self._trainer.engine.computed_tokens))
         learning = {"loss": loss, "learning_rate": logs["learning_rate"], "grad_norm": grad_norm}
         if self._recipe.is_distributed:
             figures["ranks"] = self._ask_the_ranks(figures["memory_bytes"])

@@ -12,6 +12,7 @@ from .gradients import AdapterCopies
 from .kernels import Kernels
 from .packing import Context
 from .projections import Project
+from .tiled import TiledDecoder
 from .twin import TwinDecoder
 
 
@@ -29,11 +30,17 @@ def decoder_for(
     checkpointed_layers: int = 0,
     dropout: torch.Generator | None = None,
     project: Project | None = None,
+    tiled: bool = False,
+    offloaded_layers: int = 0,
 ) -> PackedDecoder:
     config = model.get_decoder().config
     has_bf16_kernels = model.device.type == "cpu" or dtype == torch.bfloat16
     if obstacle := obstacle_to_packing(config.to_dict(), has_bf16_kernels):
         raise UnsuitableError(obstacle)
+    if config.model_type in FUSED_FAMILIES and tiled:
+        decoder = TiledDecoder(model, dtype, copies, run, longest, checkpointed_layers, dropout)
+        decoder.offloaded_layers = offloaded_layers
+        return decoder
     if config.model_type in FUSED_FAMILIES:
         return FusedDecoder(model, dtype, copies, run, longest, checkpointed_layers, dropout, project)
     return TwinDecoder(model, dtype, copies, run, checkpointed_layers, dropout, project)

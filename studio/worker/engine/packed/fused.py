@@ -38,7 +38,9 @@ class FusedDecoder:
         config = text.config
         project = project or partial(Projections, gradients=copies, run=run, dropout=dropout)
 
-        self._layers = [_Layer(layer, config, n, dtype, run, project) for n, layer in enumerate(text.layers)]
+        self._layers = [
+            FusedLayer(layer, config, n, dtype, run, project) for n, layer in enumerate(text.layers)
+        ]
         # The sum of Gemma's blocks grows past fp16's largest number.
         overflows = config.model_type == "gemma3_text" and dtype == torch.float16
         self._residual_dtype = torch.float32 if overflows else dtype
@@ -50,10 +52,7 @@ class FusedDecoder:
         }
 
     def __call__(self, embedded: Tensor, context: Context, ids: Tensor | None = None) -> Tensor:
-        rotations = {
-            kind: (cos[context.positions], sin[context.positions])
-            for kind, (cos, sin) in self._rotations.items()
-        }
+        rotations = self.rotations_at(context.positions)
         # Each block's update is added to the residual by the next norm, which saves a pass over memory.
         residual = embedded.to(self._residual_dtype)
         update = torch.zeros_like(residual, requires_grad=torch.is_grad_enabled())
@@ -65,8 +64,11 @@ class FusedDecoder:
                 residual, update = layer(*inputs)
         return self._layers[-1].add_and_norm(residual, update, self._final_norm)[1]
 
+    def rotations_at(self, positions: Tensor) -> dict[str | None, Rotation]:
+        return {kind: (cos[positions], sin[positions]) for kind, (cos, sin) in self._rotations.items()}
 
-class _Layer:
+
+class FusedLayer:
     def __init__(
         self,
         layer: Any,
@@ -116,6 +118,22 @@ class _Layer:
         update = self._norm(self._attention(x, rotation, context), self._after_attention, residual.dtype)
         residual, x = self.add_and_norm(residual, update, self._before_mlp)
         return residual, self._norm(self._mlp(x, context), self._after_mlp, residual.dtype)
+
+    def attention_update(self, residual: Tensor, rotation: Rotation, context: Context) -> Tensor:
+        """What the first half adds, for callers that keep the residual in one part."""
+        attended = self._attention(self.norm(residual, self._before_attention), rotation, context)
+        return self._norm(attended, self._after_attention, residual.dtype)
+
+    def mlp_update(self, residual: Tensor, context: Context) -> Tensor:
+        update = self._mlp(self.norm(residual, self._before_mlp), context)
+        return self._norm(update, self._after_mlp, residual.dtype)
+
+    def keep_mlp_gradients(self) -> None:
+        for projections in self._gate_up, self._down:
+            cast(Projections, projections).keep_gradients()
+
+    def norm(self, residual: Tensor, weight: Tensor) -> Tensor:
+        return self._norm(residual, weight, self._dtype)
 
     def add_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         both = self._run(kernels.add_and_norm, residual, update, weight, *self._norm_style, self._dtype)

@@ -17,10 +17,10 @@ class AdapterCopies:
     """All that passes without gradients need."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+        self.dtype = dtype
 
     def working_copy(self, matrices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        stack = torch.cat(list(matrices)).to(self._dtype)
+        stack = torch.cat(list(matrices)).to(self.dtype)
         return stack, stack.new_empty(0)
 
 
@@ -80,6 +80,12 @@ class Gradients(AdapterCopies):
         # The trainer sets `.grad` to None after each step.
         for weight, view in self._views.items():
             weight.grad = view
+
+    def keep(self, fresh: Tensor) -> None:
+        """Add one stack's gradient to the step's now, before another pass in this batch writes over it."""
+        start = int(fresh.storage_offset())
+        self._all[start : start + fresh.numel()].add_(fresh.flatten())
+        fresh.zero_()
 
     def add_batch(self) -> None:
         """Add the adapters' gradients from the last backward pass to the step's."""

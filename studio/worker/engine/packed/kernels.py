@@ -86,8 +86,9 @@ def log_probabilities(
 class Kernels:
     """Calls functions like those above, compiled or as they are."""
 
-    def __init__(self, compiled: bool) -> None:
-        self.compiled = compiled
+    def __init__(self, compiled: bool, fp8: bool = False) -> None:
+        """With `fp8`, the projections that are given this multiply their frozen weights in 8 bits."""
+        self.compiled, self.fp8 = compiled, fp8
 
     def __call__(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """For arguments that have a row for each token."""

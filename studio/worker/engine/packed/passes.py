@@ -5,7 +5,7 @@ The embedding and the head stay outside the graphs: the head sees only trained t
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from math import ceil
@@ -19,6 +19,7 @@ from torch import Tensor
 from .decoder import PackedDecoder
 from .gradients import Gradients
 from .packing import Packed, PackedContext
+from .shared_keys import SharedKeys
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -39,19 +40,37 @@ def warming_up() -> AbstractContextManager[object]:
     return torch.cuda.stream(capture_stream())
 
 
+def _load_bounds(buffer: Tensor, bounds: Sequence[int]) -> None:
+    """Spare places repeat the end, which makes them empty rows."""
+    padded = np.pad(np.array(bounds, np.int32), (0, len(buffer) - len(bounds)), mode="edge")
+    buffer.copy_(to_device(padded, buffer.device))
+
+
 class Passes:
     """Runs the decoder as it comes, for any number of tokens."""
 
     def __init__(
-        self, decoder: PackedDecoder, gradients: Gradients, blank: Tensor, most_rows: int, longest: int
+        self,
+        decoder: PackedDecoder,
+        gradients: Gradients,
+        blank: Tensor,
+        most_rows: int,
+        longest: int,
+        most_repeated: int = 0,
     ) -> None:
-        """`blank` is zeros of [most tokens, hidden width], on the device and in the working precision."""
+        """`blank` is zeros of [most tokens, hidden width], on the device and in the working precision.
+
+        With `most_repeated`, every batch is packed with room for that many tokens of shared prefixes.
+        """
         self._decoder, self._gradients, self.longest = decoder, gradients, longest
         self._embedded, self._hidden, self._gradient = blank, blank.clone(), blank.clone()
         self._positions = blank.new_zeros(len(blank), dtype=torch.int64)
         self._ids = torch.zeros_like(self._positions)
         self._keys = blank.new_zeros(len(blank), 1, dtype=torch.int32)
-        self._bounds = blank.new_zeros(most_rows + ceil(len(blank) / longest) + 1, dtype=torch.int32)
+        rows = most_rows + ceil(len(blank) / longest) + ceil(most_repeated / longest)
+        self._bounds = blank.new_zeros(rows + 1, dtype=torch.int32)
+        self._most_repeated, self._whole_bounds = most_repeated, torch.zeros_like(self._bounds)
+        self._whole_places = blank.new_zeros(len(blank) + most_repeated, dtype=torch.int64)
         self._dropout_rate = blank.new_zeros((), dtype=torch.float32)
         self._size = 0
         self._pending: tuple[Tensor, Tensor] | None = None
@@ -68,17 +87,23 @@ class Passes:
 
     def backward(self, positions: Tensor, gradient: Tensor) -> Tensor:
         """From the gradient of the hidden states at some positions, to that of trained embeddings."""
-        self._gradient[: self._size].zero_().index_copy_(0, positions, gradient)
+        buffer = self._gradient[: self._size]
+        if self._most_repeated:
+            # Several rows predict from one position.
+            buffer.copy_(
+                torch.zeros_like(buffer, dtype=torch.float32).index_add_(0, positions, gradient.float())
+            )
+        else:
+            buffer.zero_().index_copy_(0, positions, gradient)
         self._backward()
         return self._gradient[: self._size]
 
     def _load(self, batch: Packed, dropout_rate: float) -> None:
         self._size, device = len(batch.ids), self._embedded.device
-        # Spare places repeat the end, which makes them empty rows.
-        bounds = np.pad(
-            np.array(batch.bounds, np.int32), (0, len(self._bounds) - len(batch.bounds)), mode="edge"
-        )
-        self._bounds.copy_(to_device(bounds, device))
+        _load_bounds(self._bounds, batch.bounds)
+        if batch.whole_places is not None:
+            _load_bounds(self._whole_bounds, batch.whole_bounds)
+            self._whole_places[: len(batch.whole_places)].copy_(to_device(batch.whole_places, device))
         self._positions[: self._size].copy_(to_device(batch.positions, device))
         self._ids[: self._size].copy_(to_device(batch.ids, device))
         self._keys[: self._size, 0].copy_(to_device(batch.keys, device))
@@ -86,9 +111,12 @@ class Passes:
 
     def _forward(self) -> None:
         size, self._pending = self._size, None
-        longest = min(self.longest, size)
+        longest, shared = min(self.longest, size), None
+        if self._most_repeated:
+            places = self._whole_places[: size + self._most_repeated]
+            longest, shared = self.longest, SharedKeys(places, self._whole_bounds)
         layout = PackedContext(
-            self._positions[:size], self._keys[:size], self._bounds, longest, self._dropout_rate
+            self._positions[:size], self._keys[:size], self._bounds, longest, self._dropout_rate, shared
         )
         embedded = self._embedded[:size].detach().requires_grad_()
         hidden = self._decoder(embedded, layout, self._ids[:size])

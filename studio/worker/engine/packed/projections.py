@@ -1,7 +1,8 @@
 """Linear layers that read the same input, with their adapters, as one operation with its own backward pass.
 
 An adapter's product is written first and the large product is added onto it, so the sum costs no
-pass over memory. Weight gradients go straight to their buffers and not through autograd.
+pass over memory. FP8's kernel cannot add, so there the order is the other. Weight gradients go straight
+to their buffers and not through autograd.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import kernels
+from . import fp8, kernels
 from .gradients import AdapterCopies, Gradients
 from .packing import Context, PackedContext
 
@@ -40,6 +41,10 @@ class Projections:
         self._linears = [getattr(module, "base_layer", module) for module in modules]
         self._adapters: list[_Adapter | None] = [None] * len(modules)
         self._column_keys: Tensor | None = None
+        self._in_fp8 = [
+            fp8.Fp8Matrix(linear.weight.data, gradients.dtype) if run.fp8 and fp8.suits(linear) else None
+            for linear in self._linears
+        ]
 
         adapted = {n: m for n, m in enumerate(modules) if hasattr(m, "lora_A") and not m.disable_adapters}
         self._has_adapters = bool(adapted)
@@ -72,12 +77,16 @@ class Projections:
             narrow = x.new_empty(len(self._a), len(x))
             narrow.addmm_(self._a, self._drop(x, layout).T, beta=0, alpha=self._scale)
         outputs = []
-        for linear, adapter in zip(self._linears, self._adapters, strict=True):
-            weight = _matrix(linear, x.dtype).T
-            if adapter is None or narrow is None:
-                y = x @ weight
+        rounded = self._round(x) if any(self._in_fp8) else None
+        for linear, adapter, in_fp8 in zip(self._linears, self._adapters, self._in_fp8, strict=True):
+            if in_fp8 and rounded:
+                y = in_fp8.forward(rounded)
+                if adapter is not None and narrow is not None:
+                    y.addmm_(narrow[adapter.ranks].T, adapter.b.T)
+            elif adapter is None or narrow is None:
+                y = x @ _matrix(linear, x.dtype).T
             else:
-                y = (narrow[adapter.ranks].T @ adapter.b.T).addmm_(x, weight)
+                y = (narrow[adapter.ranks].T @ adapter.b.T).addmm_(x, _matrix(linear, x.dtype).T)
             outputs.append(y if linear.bias is None else y.add_(linear.bias))
         return tuple(outputs), narrow
 
@@ -86,6 +95,10 @@ class Projections:
     ) -> Tensor | None:
         assert isinstance(self._gradients, Gradients)
         dx = None
+        for in_fp8, dy in zip(self._in_fp8, dys, strict=True):
+            if in_fp8:
+                part = in_fp8.backward(self._round(dy))
+                dx = part if dx is None else dx.add_(part)
         if narrow is not None:
             dnarrow = torch.empty_like(narrow)
             for adapter, dy in zip(self._adapters, dys, strict=True):
@@ -93,15 +106,31 @@ class Projections:
                     dnarrow[adapter.ranks].addmm_(adapter.b.T, dy.T, beta=0, alpha=self._scale)
                     torch.mm(dy.T, narrow[adapter.ranks].T, out=adapter.b_gradient)
             torch.mm(dnarrow, self._drop(x, layout), out=self._a_gradient)
-            dx = self._drop(dnarrow.T @ self._a, layout)
-        for linear, dy in zip(self._linears, dys, strict=True):
-            weight = _matrix(linear, x.dtype)
-            dx = dy @ weight if dx is None else dx.addmm_(dy, weight)
+            if dx is not None and self._column_keys is None:
+                dx.addmm_(dnarrow.T, self._a)
+            else:
+                part = self._drop(dnarrow.T @ self._a, layout)
+                dx = part if dx is None else dx.add_(part)
+        for linear, in_fp8, dy in zip(self._linears, self._in_fp8, dys, strict=True):
+            if not in_fp8:
+                weight = _matrix(linear, x.dtype)
+                dx = dy @ weight if dx is None else dx.addmm_(dy, weight)
             if linear.weight.requires_grad:
                 self._gradients.of(linear.weight).add_(dy.T @ x)
             if linear.bias is not None and linear.bias.requires_grad:
                 self._gradients.of(linear.bias).add_(dy.sum(0, dtype=torch.float32))
         return dx
+
+    def keep_gradients(self) -> None:
+        """After a backward pass that another will follow in the same batch."""
+        assert isinstance(self._gradients, Gradients)
+        if self._has_adapters:
+            for fresh in self._a_gradient, *(adapter.b_gradient for adapter in self._adapters if adapter):
+                self._gradients.keep(fresh)
+
+    def _round(self, x: Tensor) -> fp8.Rounded:
+        rounded: fp8.Rounded = self._run(fp8.round_rows, x.detach().contiguous())
+        return rounded
 
     def _drop(self, x: Tensor, layout: Context) -> Tensor:
         if self._column_keys is None or not isinstance(layout, PackedContext):
