@@ -19,3 +19,6 @@ class ConflictError(InputError):
 
 class DeviceBusyError(TuneloftError):
     """Another job has the device, and the caller cannot wait in the queue for it."""
+
+    # In seconds: when it is worth asking again.
+    retry_after = 30

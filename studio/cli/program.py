@@ -34,6 +34,7 @@ COMMANDS = {
     "show": ("training:show", "Show one run: its state, notes and recipe."),
     "stop": ("training:stop", "Stop a run with a checkpoint."),
     "resume": ("training:resume", "Go on with a stopped or failed run from its checkpoint."),
+    "finish": ("training:finish", "Make a stopped run's result from its checkpoint, and train no further."),
     "clone": ("training:clone", "Train a new run with another's recipe and rows."),
     "further": ("training:further", "Train a new run that starts from a finished one's result."),
     "rename": ("training:rename", "Give a run another name."),

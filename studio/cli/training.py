@@ -69,6 +69,11 @@ def resume(run: RunName, as_json: AsJson = False) -> None:
     _see_through(store, found if found.active else runs.resume_run(store, found.id), as_json)
 
 
+def finish(run: RunName, as_json: AsJson = False) -> None:
+    store = Store.from_environment()
+    _see_through(store, runs.finish_run(store, run), as_json)
+
+
 def clone(run: RunName, changes: Changes = None, as_json: AsJson = False) -> None:
     store = Store.from_environment()
     recipe = runs.clone_recipe(store, run, _parse(changes))

@@ -169,7 +169,7 @@ class RemoteConnection:
                 raise (InputError if reply.bad_input else TuneloftError)(reply.text)
             if isinstance(reply, Done):
                 return chunks
-            chunks.append(reply)
+            chunks += [reply] if isinstance(reply, Chunk) else []
         raise TuneloftError("The answer broke off. Ask again.")
 
     def start_export(self, id: str, format: str, quantisation: str | None, step: int | None) -> str:

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from ..data.editing import as_cells
 from ..data.limits import check_file_size
 from ..errors import InputError
-from ..protocol.chat import Conversation
+from ..protocol.chat import Conversation, SamplingSettings
 from ..service.datasets import existing_path
 from ..service.views import DatasetView
 from .connection import Connection
@@ -89,7 +89,8 @@ def new_rows(data: Any) -> list[dict[str, Any]]:
 
 
 def conversation_of(message: Any, system: str | None, sampling: dict[str, Any]) -> Conversation:
-    known = [name for name in Conversation.model_fields if name != "messages"]
+    # A chat gives text, which has no place for a call.
+    known = [*SamplingSettings.model_fields, "response_format"]
     if unknown := sampling.keys() - set(known):
         raise InputError(f"There is no setting {min(unknown)} for a chat. Choose from {', '.join(known)}.")
     turns = message if isinstance(message, list | tuple) else [{"role": "user", "content": message}]

@@ -29,11 +29,17 @@ _NAME_THEN_JSON = re.compile(
     rf"|<｜tool▁sep｜>{_NAME}\s+```json|<｜tool▁call▁begin｜>{_NAME}<｜tool▁sep｜>(?=\{{)"
     rf"|<function={_NAME}>(?=\{{)"
 )
+# A string in JSON's quotes is passed over.
+_BARE_KEY = re.compile(r'"(?:[^"\\]|\\.)*+"|([{,])\s*([^{}\[\],:"]+):')
 _DECODER = json.JSONDecoder()
 
 
 def tries_to_call(text: str) -> bool:
     return bool(_OPENING.search(without_reasoning(text)))
+
+
+def call_start(text: str) -> int | None:
+    return found.start() if (found := _OPENING.search(text)) else None
 
 
 def read_calls(text: str) -> list[Call] | None:
@@ -147,10 +153,21 @@ def _gemma(text: str) -> Iterator[tuple[str, Any]]:
     for block in _blocks(text, "<|tool_call>call:", "<tool_call|>"):
         name, brace, rest = block.partition("{")
         pieces = (
-            json.dumps(piece) if place % 2 else re.sub(r"([{,])\s*([^{}\[\],:\"]+):", r'\1"\2":', piece)
+            json.dumps(piece) if place % 2 else _BARE_KEY.sub(_quote_key, piece)
             for place, piece in enumerate((brace + rest).split('<|"|>'))
         )
         yield name, json.loads("".join(pieces))
+
+
+def _quote_key(found: re.Match[str]) -> str:
+    return f'{found[1]}"{found[2]}":' if found[1] else found[0]
+
+
+class _JsonWords(ast.NodeTransformer):
+    """LFM2's template prints what is nested as JSON, in which true and null are names to Python."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(json.loads(node.id)) if node.id in ("true", "false", "null") else node
 
 
 def _python(text: str) -> Iterator[tuple[str, Any]]:
@@ -160,7 +177,9 @@ def _python(text: str) -> Iterator[tuple[str, Any]]:
             tree = ast.parse(block.strip(), mode="eval").body
         for call in tree.elts if isinstance(tree, ast.List) else [tree]:
             if isinstance(call, ast.Call) and not call.args:
-                arguments = {one.arg: ast.literal_eval(one.value) for one in call.keywords}
+                arguments = {
+                    one.arg: ast.literal_eval(_JsonWords().visit(one.value)) for one in call.keywords
+                }
                 yield ast.unparse(call.func), json.loads(json.dumps(arguments))
 
 

@@ -23,7 +23,7 @@ from ..queue.dispatcher import Dispatcher
 from ..store.database import Store
 from . import pages
 from .access import AccessControl
-from .api import exports, generations, machine, playground, results, runs, suspects, versions
+from .api import exports, generations, machine, playground, results, runs, suspects, v1, versions
 from .failures import BodyLimit, Failure, translate_errors
 from .streams import Feed
 
@@ -55,7 +55,7 @@ def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
     app.state.store = store
     for routes in (runs, results, exports, generations, machine, playground, suspects, versions):
         app.include_router(routes.router, prefix="/api", responses={"4XX": {"model": Failure}})
-    app.include_router(playground.v1)
+    app.include_router(v1.router)
     app.include_router(pages.router, include_in_schema=False)
     for name in ("static", "vendor"):
         app.mount(f"/{name}", StaticFiles(directory=str(files("tuneloft.web") / name)), name=name)

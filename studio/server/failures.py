@@ -59,7 +59,7 @@ def refuse(request: Request, status: int, message: str, problems: dict[str, str]
     if inner_path(request).startswith("/v1/"):
         status = 400 if status == 422 else status
         document = openai_error(status, message, next(iter(problems or {}), None))
-        # OpenAI's clients would repeat a 409 or a 503 in silence, and here that changes nothing.
+        # OpenAI's clients would repeat a 409 in silence, and would sleep through a 503's long wait.
         return JSONResponse(document, status, {"X-Should-Retry": "false"})
     if not inner_path(request).startswith("/api/"):
         return error_page(request, status, message)
@@ -100,7 +100,10 @@ def translate_errors(app: FastAPI) -> None:
     @app.exception_handler(TuneloftError)
     def ours(request: Request, error: TuneloftError) -> Response:
         problems = error.problems if isinstance(error, RecipeError) else None
-        return refuse(request, status_of(error), str(error), problems)
+        response = refuse(request, status_of(error), str(error), problems)
+        if isinstance(error, DeviceBusyError):
+            response.headers["Retry-After"] = str(error.retry_after)
+        return response
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:

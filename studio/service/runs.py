@@ -277,13 +277,29 @@ def stop_run(store: Store, id_or_name: str) -> Run:
 
 def resume_run(store: Store, id_or_name: str) -> Run:
     """Queue a stopped or failed run again. It goes on from its newest checkpoint."""
+    return _queue_again(store, get_run(store, id_or_name), only_to_finish=False)
+
+
+def finish_run(store: Store, id_or_name: str) -> Run:
+    """Make the result of a stopped or failed run from its newest checkpoint, and train no further."""
     run = get_run(store, id_or_name)
+    _check_resumable(run, "finished here")
+    if not store.folder(run).kept_steps():
+        raise ConflictError(f"{run.name} has no checkpoint, so there is nothing to finish with. Resume it.")
+    return _queue_again(store, run, only_to_finish=True)
+
+
+def _queue_again(store: Store, run: Run, only_to_finish: bool) -> Run:
     _check_resumable(run)
     # Once a run is prepared, its folder has all that it needs.
     sources = _add_datasets(store, _with_stored_datasets(store, run)) if run.stage != "train" else None
     with store.write() as session:
         run = find_run(session, run.id)
         _check_resumable(run)
+        if only_to_finish:
+            store.folder(run).finish_request.touch()
+        else:
+            store.folder(run).finish_request.unlink(missing_ok=True)
         if sources:
             dataset, eval_dataset = sources
             for now_read, before in zip(filter(None, sources), run.dataset_ids, strict=False):
@@ -298,13 +314,13 @@ def resume_run(store: Store, id_or_name: str) -> Run:
     return run
 
 
-def _check_resumable(run: Run) -> None:
+def _check_resumable(run: Run, done: str = "resumed") -> None:
     readable(run.recipe)
     if run.status == Status.finished:
         raise ConflictError(f"{run.name} has finished. Train it further, or clone it.")
     if run.active:
         state = "still stopping" if run.stopping else f"already {run.status}"
-        raise ConflictError(f"{run.name} is {state}. Only a stopped or failed run can be resumed.")
+        raise ConflictError(f"{run.name} is {state}. Only a stopped or failed run can be {done}.")
 
 
 def _with_stored_datasets(store: Store, run: Run) -> Recipe:

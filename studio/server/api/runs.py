@@ -141,6 +141,11 @@ def resume_run(store: TheStore, id: str) -> RunView:
     return _show(store, runs.resume_run(store, id))
 
 
+@router.post("/runs/{id}/finish")
+def finish_run(store: TheStore, id: str) -> RunView:
+    return _show(store, runs.finish_run(store, id))
+
+
 @router.post("/runs/{id}/clone")
 def clone_run(store: TheStore, id: str, changes: Changes = None, key: StartKey = None) -> RunView:
     return _show(store, runs.start_run(store, runs.clone_recipe(store, id, changes), key))

@@ -1,10 +1,12 @@
 """The chat worker's model, on real runs: each must answer as it did when it was trained."""
 
+import json
+
 import pytest
 from worker_jobs import Job, in_process
 
 from tuneloft.errors import InputError
-from tuneloft.protocol.chat import Question
+from tuneloft.protocol.chat import Question, TextQuestion, UntrainedModel
 
 ASKED = [{"role": "user", "content": "Count from 3 to 6."}]
 RUNS = {
@@ -16,9 +18,16 @@ RUNS = {
         "max_steps": 8,
         "learning_rate": 0.1,
     },
-    "qlora": {"method": "qlora"},
+    "qlora": {"method": "qlora", "chat_template": "qwen2.5"},
     "full": {"method": "full", "special_tokens": ["<n>"]},
 }
+SIZE = {
+    "type": "object",
+    "properties": {"size": {"enum": ["S", "M"]}, "count": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "required": ["size", "count"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SIZE}} for name in ("order", "swap")]
 TURNS = ["plain", "tokens", "plain", "tokens", "qlora", "full", "plain"]
 
 
@@ -31,10 +40,10 @@ def seen(tiny_model, tmp_path_factory):
         ).train()
         assert job.ending == "finished"
         results[name] = job.folder.result
-    return in_process(_ask_everything, results)
+    return in_process(_ask_everything, results, tiny_model)
 
 
-def _ask_everything(results):
+def _ask_everything(results, base):
     import torch
 
     from tuneloft.protocol.manifest import Manifest
@@ -44,13 +53,17 @@ def _ask_everything(results):
 
     answering = ChatSession()
 
-    def ask(name, tuned=True, **changes):
+    def question(name, tuned=True, **changes):
         settings = {"messages": ASKED, "max_tokens": 12, "temperature": 0, **changes}
-        *pieces, done = answering.answer(Question(source=results[name], tuned=tuned, **settings))
-        texts = {
-            kind: "".join(p.text for p in pieces if p.kind == kind) for kind in ("status", "note", "text")
-        }
-        return {**texts, **done.model_dump()}
+        return Question(source=results.get(name) or UntrainedModel(name=name), tuned=tuned, **settings)
+
+    def ask(name, tuned=True, **changes):
+        return _joined(list(answering.answer(question(name, tuned, **changes))))
+
+    def refusal(name, **changes):
+        with pytest.raises(InputError) as raised:
+            ask(name, **changes)
+        return str(raised.value)
 
     def gaps(name, tuned):
         """From the outputs that training recorded, of the trained model and of the base."""
@@ -66,9 +79,57 @@ def _ask_everything(results):
         seen[label] = ask("plain", messages=[{"role": "system", "content": system}, *ASKED])
     seen["stopped"] = ask("plain", stop=[seen["turns"][0]["text"][9:14]])
     seen["seeds"] = [ask("plain", temperature=1, seed=seed)["text"] for seed in (1, 1, 2)]
-    with pytest.raises(InputError) as refusal:
-        ask("plain", messages=[{"role": "user", "content": "word " * 5000}])
-    return {**seen, "too long": str(refusal.value)}
+    seen["too long"] = refusal("plain", messages=[{"role": "user", "content": "word " * 5000}])
+
+    drawn = list(answering.answer(question("plain", temperature=1, seed=1, n=2)))
+    seen["choices"] = [_joined([part for part in drawn if part.choice == index])["text"] for index in (0, 1)]
+    as_json = {"type": "json_schema", "json_schema": {"schema": SIZE}}
+    seen["json"] = ask("plain", response_format=as_json, max_tokens=60)
+    seen["ignored tools"] = ask("plain", tools=TOOLS)
+    seen["no calls"] = refusal("plain", tools=TOOLS, tool_choice="required")
+    seen["no schema"] = refusal("plain", response_format=as_json | {"json_schema": {"schema": {"not": SIZE}}})
+    seen["scores"] = _scores_beside_the_models_own(answering, results["plain"])
+    seen["repeated"], seen["penalised"] = (
+        ask("plain", logit_bias={500: 100, 501: 99}, top_logprobs=0, frequency_penalty=penalty)["tokens"]
+        for penalty in (0, 2)
+    )
+
+    crowd = [question("plain"), question("plain", False), question("tokens"), question("plain", max_tokens=5)]
+    seen["crowd"], seen["order"] = _in_turns(answering, crowd)
+    seen["untrained"] = ask(str(base), messages=[{"role": "system", "content": "Be {brief}."}, *ASKED])
+    seen["no model"] = refusal(str(base / "nowhere"))
+    seen["call"] = ask("qlora", tools=TOOLS, tool_choice=TOOLS[1], max_tokens=80)
+    return seen
+
+
+def _joined(parts):
+    texts = {kind: "".join(p.text for p in parts if p.kind == kind) for kind in ("status", "note", "text")}
+    calls = [(part.name, part.arguments) for part in parts if part.kind == "call"]
+    tokens = [token for part in parts if part.kind == "logprobs" for token in part.tokens]
+    return {**texts, "calls": calls, "tokens": tokens, **parts[-1].model_dump()}
+
+
+def _in_turns(session, questions):
+    """As the worker's socket takes them. Also gives the order in which they ended."""
+    callers, heard, order = dict(enumerate(map(session.rounds, questions))), [[] for _ in questions], []
+    while callers:
+        for place, rounds in list(callers.items()):
+            if (replies := next(rounds, None)) is None:
+                order.append(place)
+                del callers[place]
+            heard[place] += replies or []
+    return list(map(_joined, heard)), order
+
+
+def _scores_beside_the_models_own(session, source):
+    import torch
+
+    ids = [504, 1783, 314, 253, 1246]
+    asked = TextQuestion(source=source, tuned=True, prompts=[ids], echo=True, max_tokens=0, top_logprobs=2)
+    echoed, model = _joined(list(session.answer(asked))), session._loaded.model
+    with torch.no_grad():
+        own = model(input_ids=torch.tensor([ids], device=model.device)).logits[0, :-1].float().log_softmax(-1)
+    return echoed, own[range(4), ids[1:]].tolist(), own.topk(2).values.flatten().tolist()
 
 
 @pytest.mark.slow
@@ -120,3 +181,59 @@ def test_a_seed_repeats_a_sample(seen):
     first, again, other = seen["seeds"]
 
     assert first == again != other
+    assert seen["choices"] == [first, other]
+
+
+def test_callers_together_get_what_each_gets_alone_and_another_model_has_its_turn(seen):
+    tuned, base, other, short = seen["crowd"]
+
+    assert [one["text"] for one in (tuned, base, other)] == [
+        one["text"] for one in (seen["turns"][0], seen["bases"][0], seen["turns"][1])
+    ]
+    assert short["completion_tokens"] == 5 and tuned["text"].startswith(short["text"])
+    assert ["Waiting" in one["status"] for one in seen["crowd"]] == [False, False, True, True]
+    assert seen["order"][2:] == [2, 3]
+
+
+def test_a_model_that_has_no_run_answers_as_a_runs_base_does(seen):
+    assert seen["untrained"]["text"] == seen["bases"][0]["text"]
+    assert "There is no folder" in seen["no model"]
+
+
+def test_a_random_model_is_held_to_a_schema_and_to_a_required_call(seen):
+    [(name, arguments)] = seen["call"]["calls"]
+
+    assert (name, seen["call"]["finish_reason"], seen["json"]["finish_reason"]) == (
+        "swap",
+        "tool_calls",
+        "stop",
+    )
+    for written in (arguments, json.loads(seen["json"]["text"])):
+        assert written["size"] in ("S", "M") and written["count"] in range(1, 10) and len(written) == 2
+    assert "cannot be held to the schema" in seen["no schema"]
+
+
+def test_tools_that_the_template_cannot_hold_are_ignored_unless_a_call_is_required(seen):
+    assert seen["ignored tools"]["text"] == seen["turns"][0]["text"]
+    assert "no place for tools, so they were ignored" in seen["ignored tools"]["note"]
+    assert "A call is required" in seen["no calls"]
+
+
+def test_an_echoed_prompt_has_the_models_own_scores(seen):
+    echoed, own, likeliest = seen["scores"]
+    first, *rest = echoed["tokens"]
+
+    assert b"".join(bytes(token.spelling) for token in echoed["tokens"]).decode() == echoed["text"]
+    assert (first.logprob, echoed["completion_tokens"]) == (None, 0)
+    assert [token.logprob for token in rest] == pytest.approx(own, abs=0.02)
+    assert [one.logprob for token in rest for one in token.top] == pytest.approx(likeliest, abs=0.02)
+
+
+def test_a_bias_picks_a_token_and_a_penalty_keeps_it_from_repeating(seen):
+    repeated, penalised = (
+        [bytes(token.spelling) for token in seen[name]] for name in ("repeated", "penalised")
+    )
+
+    assert len(set(penalised)) == 2 and max(map(penalised.count, penalised)) < max(
+        map(repeated.count, repeated)
+    )
