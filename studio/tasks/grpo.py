@@ -46,6 +46,7 @@ class Grpo(Task):
         TaskMetric("completion_length", "Answer length", "In tokens", terminal="length {:,.0f}"),
         TaskMetric("cut_off_share", "Answers cut off", "At the length limit", "share"),
         TaskMetric("no_spread_share", "No spread", "Prompts that taught nothing", "share"),
+        TaskMetric("sampler_gap", "Sampler gap", "In a token's log-probability, from the trainer's"),
     )
 
     def batch_size(self, recipe: Recipe, examples: int) -> tuple[int, str]:

@@ -92,12 +92,13 @@ def checked_engine(
 
 def check_decoding(model: Any, dtype: torch.dtype, build: Callable[[int], GraphDecoding]) -> None:
     """Reads two prompts of unequal length and goes on by a few given tokens. Gradients must be off."""
+    # On a GPU, long enough for attention to take several blocks of keys.
+    lengths, more = (ROW_TOKENS // 4, ROW_TOKENS * 5 if model.device.type == "cuda" else ROW_TOKENS // 2), 3
     # Early ids are common pieces of words in most vocabularies.
-    rows = torch.arange(300, 300 + 2 * ROW_TOKENS, device=model.device).view(2, -1)
+    rows = torch.arange(300, 300 + 2 * (lengths[1] + more), device=model.device).view(2, -1)
     rows %= model.config.get_text_config().vocab_size
-    lengths, more = (ROW_TOKENS // 4, ROW_TOKENS // 2), 3
     with adapters_in_play(model), fixed_routing(model, dtype):
-        decoding = build(ROW_TOKENS)
+        decoding = build(rows.shape[1])
         steps = [decoding.start([row[:length].tolist() for row, length in zip(rows, lengths, strict=True)])]
         steps += [decoding.advance(rows[[0, 1], [n + step for n in lengths]], [0, 1]) for step in range(more)]
         plain = model(input_ids=rows, use_cache=False).logits

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from ..engine.interface import UnsuitableError
 from ..engine.packed.kernels import Kernels
 from .requests import MOST_TOP_LOGPROBS, TokenScore
 from .rows import Row
@@ -96,12 +97,22 @@ class Drawing:
 def draw_once(logits: Tensor, rows: Sequence[Row], run: Kernels) -> Tensor:
     drawing = Drawing(len(rows), logits.shape[1], Extras.of(rows), logits.device, run)
     drawing.load(rows)
-    return drawing(logits.float())
+    drawn: Tensor = drawing(logits.float())
+    return drawn
 
 
 def block_log_sums(logits: Tensor, factors: Tensor) -> Tensor:
     padded = functional.pad(logits * factors, (0, -logits.shape[1] % BLOCK), value=-torch.inf)
     return padded.view(len(logits), -1, BLOCK).logsumexp(2)
+
+
+def check_sums(vocabulary: int, device: torch.device, run: Kernels) -> None:
+    """Wrong sums would bias every draw, and logits do not show them."""
+    logits = torch.arange(2.0 * vocabulary, device=device).sin().view(2, -1) * 9
+    # Laid out as in `Drawing`, so that the same kernel is compiled.
+    factors = logits.new_tensor([[1.3] * 3, [GREEDY_FACTOR] * 3])[:, :1]
+    if not run(block_log_sums, logits, factors).allclose(block_log_sums(logits, factors), 1e-4, 1e-4):
+        raise UnsuitableError("its sums of probabilities are wrong")
 
 
 def score_prompt(row: Row, states: Tensor, head: Callable[[Tensor], Tensor]) -> None:

@@ -21,11 +21,12 @@ from ..engine.check import check_decoding
 from ..engine.interface import UnsuitableError
 from ..engine.packed.kernels import Kernels
 from ..model.precision import inference
+from .drawing import check_sums
 from .graph_decoding import GraphDecoder, GraphDecoding, longest_tuned
 from .plain_decoding import PlainDecoder, PlainDecoding
 from .requests import GREEDY, GenerationRequest, Sampling
 from .rows import Decoder
-from .scheduler import Scheduler, context_of
+from .scheduler import Scheduler, context_of, vocabulary_of
 
 __all__ = ["GREEDY", "Decoding", "Generator", "PlainDecoding", "Sampling", "requests_for", "stop_ids_of"]
 
@@ -118,11 +119,16 @@ class Generator:
         return _SUITED[self._model]
 
     def _first_that_is_right(self) -> Kernels | None:
-        run = Kernels(False)
-        if reason := self._obstacle(lambda: run):
+        on_gpu = self._model.device.type == "cuda"
+        against_triton = on_gpu and self._obstacle(_triton_kernels)
+        if on_gpu and not against_triton:
+            return _triton_kernels()
+        if reason := self._obstacle(partial(Kernels, False)):
             self._tell_why_plain(reason)
             return None
-        return run
+        if against_triton:
+            self._tell(f"Decoding uses torch's slower kernels. With Triton's, {against_triton}.")
+        return Kernels(False)
 
     def _obstacle(self, kernels: Callable[[], Kernels]) -> str | None:
         model, dtype = self._model, self._dtype
@@ -130,7 +136,9 @@ class Generator:
             return "it needs the whole model on one GPU"
         try:
             with inference(model, dtype):
-                check_decoding(model, dtype, partial(GraphDecoding, model, dtype, run=kernels()))
+                run = kernels()
+                check_decoding(model, dtype, partial(GraphDecoding, model, dtype, run=run))
+                check_sums(vocabulary_of(model), model.device, run)
         except torch.OutOfMemoryError:
             raise
         except UnsuitableError as error:
@@ -142,3 +150,10 @@ class Generator:
 
     def _tell_why_plain(self, reason: str) -> None:
         self._tell(f"Tuned decoding is not used: {reason}. Answers come from the slower forward pass.")
+
+
+def _triton_kernels() -> Kernels:
+    # Triton is not installed everywhere that a CPU trains.
+    from .triton_kernels import TritonKernels
+
+    return TritonKernels()

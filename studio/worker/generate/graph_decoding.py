@@ -6,8 +6,9 @@ are captured again when the cache has to grow.
 
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ __all__ = ["Cache", "GraphDecoder", "GraphDecoding", "longest_tuned"]
 PROMPT_TOKENS = 8192
 GROWTH = {"cuda": 256, "cpu": 32}
 # Shares of the free memory that the cache may grow into, and that joined weights may take.
-CACHE_SHARE, JOINED_SHARE = 0.5, 0.25
+CACHE_SHARE, JOINED_SHARE = 0.7, 0.25
 # For this many rows or fewer, a large model waits for its weights and not for launches, and is not joined.
 FEW_ROWS, SMALL_MODEL_BYTES = 32, 4 * 2**30
 # A larger cache is given back when no row is left.
@@ -66,10 +67,15 @@ class _Shape(NamedTuple):
     rows: int
     pages: int
     extras: Extras
+    has_base_rows: bool
+
+    def holds(self, other: "_Shape") -> bool:
+        pairs = zip((*self[:2], *self.extras, self[3]), (*other[:2], *other.extras, other[3]), strict=True)
+        return all(own >= needed for own, needed in pairs)
 
 
 class _Buffers(NamedTuple):
-    # Each row's seat, position and pages.
+    # Each row's seat, position, whether it goes without the adapter, and pages.
     places: Tensor
     ids: Tensor
     embedded: Tensor
@@ -99,21 +105,21 @@ class GraphDecoder:
             repays = self._on_gpu and (most_rows > FEW_ROWS or size <= SMALL_MODEL_BYTES)
             if repays and size <= JOINED_SHARE * spare_bytes(self._device):
                 self._linears.join()
+        self.switched: Collection[Any] = self._linears.adapters
         self.refresh()
         self._seats: dict[Row, int] = {}
         self._pages: dict[Row, list[int]] = {}
         self._empty_the_cache()
 
     def admit(self, waiting: Sequence[Row], places: int) -> int:
-        prompts: set[tuple[int, ...]] = set()
+        readings = set()
         tokens, pages = 0, [0]
         # A GPU reads many prompts as quickly as one, so it reads more than have a place yet.
         for row in waiting[: None if self._on_gpu else places]:
-            length = len(prompt := row.tokens)
-            is_new = prompt not in prompts
+            length, is_new = len(row.tokens), row.reading not in readings
             if is_new and tokens and tokens + length > PROMPT_TOKENS:
                 break
-            prompts.add(prompt)
+            readings.add(row.reading)
             tokens += length * is_new
             pages.append(pages[-1] + (pages_for(length) if is_new else 1))
         count = len(pages) - 1
@@ -145,12 +151,7 @@ class GraphDecoder:
         self.cache.free_seats.append(self._seats.pop(row))
 
     def rest(self) -> None:
-        cache = self.cache
-        if (
-            not self._keeps_cache
-            and cache.pages * cache.page_bytes + cache.seats * cache.seat_bytes > IDLE_BYTES
-        ):
-            del cache
+        if not self._keeps_cache and self.cache.bytes > IDLE_BYTES:
             self._empty_the_cache()
             torch.cuda.empty_cache()
 
@@ -159,8 +160,8 @@ class GraphDecoder:
 
     def last_states(self, rows: Sequence[Row]) -> Tensor:
         """Reads the rows' tokens into the cache. A prompt that is given several times is read once."""
-        firsts: dict[tuple[int, ...], Row] = {}
-        sources = [firsts.setdefault(row.tokens, row) for row in rows]
+        firsts: dict[object, Row] = {}
+        sources = [firsts.setdefault(row.reading, row) for row in rows]
         copied_pages, copied_seats = [], []
         for row, source in zip(rows, sources, strict=True):
             length, self._seats[row] = len(row.tokens), self.cache.free_seats.pop()
@@ -171,22 +172,7 @@ class GraphDecoder:
                 if length % PAGE:
                     copied_pages.append((self._pages[source][-1], self._pages[row][-1]))
 
-        positions = [np.arange(len(prompt)) for prompt in firsts]
-        slots = [
-            np.array(self._pages[row])[places // PAGE] * PAGE + places % PAGE
-            for row, places in zip(firsts.values(), positions, strict=True)
-        ]
-        ends = dict(zip(firsts.values(), np.cumsum([len(prompt) for prompt in firsts]).tolist(), strict=True))
-        reading = Reading(
-            self.cache,
-            positions=self._tensor(np.concatenate(positions)),
-            slots=self._tensor(np.concatenate(slots)),
-            seats=self._tensor([self._seats[row] for row in ends]),
-            bounds=self._tensor([0, *ends.values()]).int(),
-            longest=max(map(len, firsts)),
-        )
-        ids = self._tensor(np.concatenate(list(firsts)))
-        hidden = self._layers(self._embedding(ids).to(self._dtype), reading, ids)
+        hidden, ends = self._read(list(firsts.values()))
         if copied_seats:
             self.cache.copy(*(self._tensor(pairs).view(-1, 2).T for pairs in (copied_pages, copied_seats)))
         for row, source in zip(rows, sources, strict=True):
@@ -200,11 +186,12 @@ class GraphDecoder:
 
     def step(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """The final hidden states and what was drawn from them, with rows of padding after these."""
-        places, ids, embedded, drawing, replay = self._buffers_for(rows)
+        shape = self._shape_of(rows)
+        places, ids, embedded, drawing, replay = self._buffers_for(shape)
         listed = np.zeros(places.shape, np.int64)
         for line, row in zip(listed, rows, strict=False):
             pages = self._pages[row]
-            line[: 2 + len(pages)] = self._seats[row], row.position, *pages
+            line[: 3 + len(pages)] = self._seats[row], row.position, not row.request.adapter, *pages
         upload(listed, places)
         drawing.load(rows)
         seats = places[:, 0]
@@ -217,22 +204,42 @@ class GraphDecoder:
             return drawn
 
         def work() -> tuple[Tensor, Tensor | None]:
-            writing = Writing(self.cache, places[:, 1].contiguous(), seats, places[:, 2:], self._run)
+            as_base = places[:, 2:3] > 0 if shape.has_base_rows else None
+            writing = Writing(self.cache, places[:, 1].contiguous(), seats, places[:, 3:], as_base, self._run)
             hidden = self._layers(embedded, writing, ids)
             return hidden, draw(hidden) if self._draws_in_graph else None
 
         hidden, drawn = replay(work) if replay else work()
         return hidden, draw(hidden) if drawn is None else drawn
 
-    def _buffers_for(self, rows: Sequence[Row]) -> _Buffers:
-        shape = _Shape(len(rows), max(len(self._pages[row]) for row in rows), Extras.of(rows))
-        if self._on_gpu:
-            shape = self._graph_shape(shape)
-        elif shape not in self._buffers:
-            self._buffers.clear()
+    def _read(self, rows: Sequence[Row]) -> tuple[Tensor, dict[Row, int]]:
+        """The hidden states of the rows laid end to end, and where each ends."""
+        lengths = [len(row.tokens) for row in rows]
+        positions, ends = list(map(np.arange, lengths)), list(accumulate(lengths))
+        slots = [
+            np.array(self._pages[row])[places // PAGE] * PAGE + places % PAGE
+            for row, places in zip(rows, positions, strict=True)
+        ]
+        as_base = np.repeat([not row.request.adapter for row in rows], lengths)
+        reading = Reading(
+            self.cache,
+            positions=self._tensor(np.concatenate(positions)),
+            slots=self._tensor(np.concatenate(slots)),
+            seats=self._tensor([self._seats[row] for row in rows]),
+            bounds=self._tensor([0, *ends]).int(),
+            longest=max(lengths),
+            as_base=to_device(as_base[:, None], self._device) if as_base.any() else None,
+        )
+        ids = self._tensor(np.concatenate([row.tokens for row in rows]))
+        hidden = self._layers(self._embedding(ids).to(self._dtype), reading, ids)
+        return hidden, dict(zip(rows, ends, strict=True))
+
+    def _buffers_for(self, shape: _Shape) -> _Buffers:
         if shape not in self._buffers:
+            if not self._on_gpu:
+                self._buffers.clear()
             self._buffers[shape] = _Buffers(
-                torch.zeros(shape.rows, 2 + shape.pages, dtype=torch.int64, device=self._device),
+                torch.zeros(shape.rows, 3 + shape.pages, dtype=torch.int64, device=self._device),
                 torch.zeros(shape.rows, dtype=torch.int64, device=self._device),
                 torch.zeros(shape.rows, self._config.hidden_size, dtype=self._dtype, device=self._device),
                 Drawing(shape.rows, self._vocabulary, shape.extras, self._device, self._run),
@@ -240,20 +247,24 @@ class GraphDecoder:
             )
         return self._buffers[shape]
 
-    def _graph_shape(self, needed: _Shape) -> _Shape:
-        rows = min(size for size in (*GRAPH_ROWS, self._most_rows) if size >= needed.rows)
+    def _shape_of(self, rows: Sequence[Row]) -> _Shape:
+        pages, has_base_rows = (
+            max(len(self._pages[row]) for row in rows),
+            not all(r.request.adapter for r in rows),
+        )
+        shape = _Shape(len(rows), pages, Extras.of(rows), has_base_rows)
+        if not self._on_gpu:
+            return shape
         # Only Triton's attention takes no time over pages that are not there.
         least = 16 if type(self._run) is Kernels else 64
-        shape = _Shape(rows, max(least, 1 << (needed.pages - 1).bit_length()), needed.extras)
+        shape = shape._replace(
+            rows=min(size for size in (*GRAPH_ROWS, self._most_rows) if size >= len(rows)),
+            pages=max(least, 1 << (pages - 1).bit_length()),
+        )
         self._wanted[shape] += 1
         if shape in self._buffers or self._wanted[shape] > PATIENCE:
             return shape
-        larger = (
-            other
-            for other in self._buffers
-            if other.rows >= rows and other.pages >= shape.pages and other.extras == shape.extras
-        )
-        return min(larger, default=shape)
+        return min((other for other in self._buffers if other.holds(shape)), default=shape)
 
     def _have(self, pages: int, joining: Sequence[Row]) -> bool:
         """Whether so many pages are free, and a seat for each of `joining`, if need be after growing."""
@@ -266,11 +277,12 @@ class GraphDecoder:
         usable = sum(pages_for(len(row.request.prompt) + row.request.max_tokens) for row in rows)
         ahead = max(cache.pages, pages + len(rows) * pages_for(GROWTH[self._device.type]))
         more_pages = pages and max(pages, min(ahead, usable - cache.pages + 1), cache.pages // 4)
-        more_seats = seats and max(seats, min(cache.seats, 2 * self._most_rows - cache.seats + 1))
+        unseated = 2 * self._most_rows - cache.seats + 1
+        more_seats = seats and max(seats, min(cache.seats, unseated) if cache.is_recurrent else unseated)
 
         def spare_pages(seats: int) -> int:
-            spare = CACHE_SHARE * spare_bytes(self._device) - seats * cache.seat_bytes
-            return int(spare // max(1, cache.page_bytes))
+            allowed = CACHE_SHARE * (spare_bytes(self._device) + cache.bytes)
+            return int((allowed - cache.bytes - seats * cache.seat_bytes) // max(1, cache.page_bytes))
 
         if spare_pages(more_seats) < more_pages:
             torch.cuda.empty_cache()

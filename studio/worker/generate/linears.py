@@ -27,6 +27,10 @@ class Linears:
         return self._all[-1]
 
     @property
+    def adapters(self) -> set[Any]:
+        return {module for linear in self._all for module in linear.adapted.values()}
+
+    @property
     def bytes_to_join(self) -> int:
         return sum(linear.size_to_join for linear in self._all) * self._dtype.itemsize
 
@@ -45,12 +49,12 @@ class JoinedLinear:
         self._dtype = dtype
         self._linears = [getattr(module, "base_layer", module) for module in modules]
         self._widths = [linear.out_features for linear in self._linears]
-        self._adapted = {
+        self.adapted = {
             n: m for n, m in enumerate(modules) if hasattr(m, "lora_A") and not m.disable_adapters
         }
-        self._rank = max((module.r["default"] for module in self._adapted.values()), default=0)
-        self._scale = next((module.scaling["default"] for module in self._adapted.values()), 0.0)
-        ranks, first = -(-self._rank * len(self._adapted) // ALIGNMENT) * ALIGNMENT, self._linears[0]
+        self._rank = max((module.r["default"] for module in self.adapted.values()), default=0)
+        self._scale = next((module.scaling["default"] for module in self.adapted.values()), 0.0)
+        ranks, first = -(-self._rank * len(self.adapted) // ALIGNMENT) * ALIGNMENT, self._linears[0]
         # The A matrices stacked, and the B matrices along a diagonal.
         self._a = torch.zeros(ranks, first.in_features, dtype=dtype, device=first.weight.device)
         self._b = self._a.new_zeros(sum(self._widths), ranks)
@@ -60,7 +64,7 @@ class JoinedLinear:
     @property
     def size_to_join(self) -> int:
         is_one_already = len(self._linears) == 1 and self._linears[0].weight.dtype == self._dtype
-        return 0 if is_one_already and not self._adapted else len(self._b) * self._a.shape[1]
+        return 0 if is_one_already and not self.adapted else len(self._b) * self._a.shape[1]
 
     def join(self) -> None:
         """Copies the weights and the A matrices into one matrix, in the working precision."""
@@ -74,7 +78,7 @@ class JoinedLinear:
     def copies(self) -> list[tuple[Tensor, Tensor]]:
         """Each copy that training can outdate, with its source."""
         pairs = []
-        for order, (place, module) in enumerate(self._adapted.items()):
+        for order, (place, module) in enumerate(self.adapted.items()):
             ranks = slice(order * self._rank, (order + 1) * self._rank)
             pairs.append((self._a[ranks], module.lora_A["default"].weight))
             pairs.append((self._b[self._outputs(place), ranks], module.lora_B["default"].weight))
@@ -85,15 +89,17 @@ class JoinedLinear:
                 pairs.append((self._bias[self._outputs(place)], linear.bias))
         return pairs
 
-    def __call__(self, x: Tensor, context: object) -> tuple[Tensor, ...]:
+    def __call__(self, x: Tensor, context: Any) -> tuple[Tensor, ...]:
+        """`context` is a `Reading` or a `Writing`."""
         if self._weight is not None:
             y, narrow = functional.linear(x, self._weight, self._bias).tensor_split([len(self._b)], dim=1)
         else:
             parts = tuple(_product(x, linear) for linear in self._linears)
-            if not self._adapted:
+            if not self.adapted:
                 return parts
             y, narrow = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0], x @ self._a.T
-        if self._adapted:
+        if self.adapted:
+            narrow = narrow if context.as_base is None else narrow.masked_fill_(context.as_base, 0)
             y.addmm_(narrow, self._b.T, alpha=self._scale)
         return tuple(y.split_with_sizes(self._widths, dim=1))
 

@@ -37,8 +37,9 @@ class PagedCache:
         self.free_pages: list[int] = []
         self.free_seats: list[int] = []
         self._users: Counter[int] = Counter()
-        # Gemma 4's last layers use the keys of the last earlier layer of their kind.
         kinds = getattr(config, "layer_types", None) or []
+        self.is_recurrent = "linear_attention" in kinds
+        # Gemma 4's last layers use the keys of the last earlier layer of their kind.
         own = len(kinds) - (getattr(config, "num_kv_shared_layers", 0) or 0)
         last = {kind: layer for layer, kind in enumerate(kinds[:own])}
         self.sources = {layer: last.get(kinds[layer], layer) for layer in range(own, len(kinds))}
@@ -50,6 +51,10 @@ class PagedCache:
     @property
     def seat_bytes(self) -> int:
         return sum(state.nbytes for state in self.states.values()) // self.seats
+
+    @property
+    def bytes(self) -> int:
+        return self.pages * self.page_bytes + self.seats * self.seat_bytes
 
     def grow(self, pages: int, seats: int) -> None:
         """By so many. A tensor at a time, so that little is held twice."""
@@ -92,6 +97,8 @@ class Reading:
     seats: Tensor
     bounds: Tensor
     longest: int
+    # [tokens, 1]: true for those that go without the adapter. None if none does.
+    as_base: Tensor | None
 
     def attend(
         self,
@@ -137,6 +144,7 @@ class Writing:
     seats: Tensor
     # Each row's pages, in order.
     table: Tensor
+    as_base: Tensor | None
     run: Kernels
 
     def attend(

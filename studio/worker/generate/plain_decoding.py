@@ -1,6 +1,6 @@
 """The model's own forward pass and cache, for any architecture."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ class PlainDecoder:
     """No row can join a cache of transformers', so rows that arrive together keep their own pass."""
 
     runs_ahead = False
+    switched: Collection[Any] = ()
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self._model, self._dtype, self._run = model, dtype, Kernels(False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 MOST_TOP_LOGPROBS = 20
 
@@ -73,3 +73,8 @@ class TokenEvent:
     score: TokenScore | None = None
     # With `score_prompt`, in the first event: for each token of the prompt but its first.
     prompt_scores: list[TokenScore] | None = None
+
+
+class Answer(NamedTuple):
+    ids: list[int]
+    sampled_logprobs: list[float]

@@ -1,9 +1,9 @@
 """A request while it is being answered, and what the scheduler needs of a way to decode."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -32,6 +32,11 @@ class Row:
         return (*self.request.prompt, *self.written)
 
     @property
+    def reading(self) -> tuple[bool, tuple[int, ...]]:
+        """Rows that have the same get the same keys and values."""
+        return self.request.adapter, self.tokens
+
+    @property
     def position(self) -> int:
         """Of the newest token, which the next step reads."""
         return len(self.request.prompt) + self.launched - 1
@@ -46,6 +51,8 @@ class Decoder(Protocol):
 
     # Whether a step can be launched before the one before it has come back.
     runs_ahead: bool
+    # The adapters that it can leave out for single rows.
+    switched: Collection[Any]
 
     def admit(self, waiting: Sequence[Row], places: int) -> int:
         """How many of these rows, from the first, to read now. At least one, if it holds none."""

@@ -21,12 +21,12 @@ from ..distributed import ranks
 from ..model.memory import out_of_memory_means, retry_with_less
 from ..model.precision import DTYPES
 from ..reporting import announce, tell
-from .generator import Generator, Sampling
+from .generator import Generator, Sampling, requests_for
 
 if TYPE_CHECKING:
     from ..train.trainer import TrainingInputs
 
-# From prompts and a seed to the answers' ids and, if another copy of the model wrote them, its scores.
+# From prompts and a seed to the answers' ids, and the log-probabilities with which they were drawn.
 Sampler = Callable[[list[list[int]], int], tuple[list[list[int]], list[list[float]]]]
 START_SECONDS, STOP_SECONDS = 1200, 20
 # vLLM would take itself for one of the run's ranks.
@@ -34,33 +34,41 @@ TORCHRUN_VARIABLES = ("RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "GROUP_", "ROLE
 PR_SET_PDEATHSIG = 1
 
 
-def builtin_sampler(inputs: "TrainingInputs", model: Any, stop_ids: Collection[int]) -> Sampler:
-    """As many answers at a time as fit."""
+def builtin_sampler(
+    inputs: "TrainingInputs", model: Any, stop_ids: Collection[int], resources: ExitStack | None = None
+) -> Sampler:
+    """As many answers at a time as fit. Its graphs and its cache last until `resources` is closed."""
     recipe, say = inputs.recipe, partial(tell, inputs.folder)
     dtype = DTYPES[inputs.prepared.plan.execution.precision]
     generator = Generator(model, dtype, stop_ids, tell=lambda text: say(Note(text=text)))
-    most_rows = max(1, SAMPLING_TOKENS // (int(inputs.steps.lengths.max())))
+    longest = int(inputs.steps.lengths.max())
+    most_rows = max(1, min(SAMPLING_TOKENS // longest, inputs.steps.batch_size // ranks.count()))
+    scheduler = generator.scheduler(most_rows, longest, keeps_cache=True)
+    if resources:
+        resources.callback(lambda: scheduler.close())
 
     def sample(prompts: list[list[int]], seed: int) -> tuple[list[list[int]], list[list[float]]]:
-        answers: list[list[int]] = []
+        requests = requests_for(
+            prompts, recipe.max_completion_length, Sampling(recipe.temperature, seed=seed)
+        )
 
-        def write_the_rest() -> None:
-            while batch := prompts[len(answers) :][:most_rows]:
-                sampling = Sampling(recipe.temperature, seed=seed + len(answers))
-                answers.extend(generator.write(batch, recipe.max_completion_length, sampling))
+        def write() -> tuple[list[list[int]], list[list[float]]]:
+            scheduler.refresh()
+            answers = scheduler.answers(requests)
+            return [answer.ids for answer in answers], [answer.sampled_logprobs for answer in answers]
 
         def halve() -> bool:
-            nonlocal most_rows
-            if most_rows := min(most_rows, len(prompts) - len(answers)) // 2:
+            nonlocal most_rows, scheduler
+            if most_rows := most_rows // 2:
                 say(Note(text=f"Out of memory: going on with {most_rows} answers at a time."))
+                scheduler = generator.scheduler(most_rows, longest)
             return most_rows > 0
 
         with out_of_memory_means(
             "Out of memory while writing one answer. Clone the run with a lower max_completion_length or "
             "token_budget, or with QLoRA."
         ):
-            retry_with_less(write_the_rest, halve)
-        return answers, []
+            return retry_with_less(write, halve)
 
     return sample
 

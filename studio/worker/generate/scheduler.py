@@ -13,7 +13,7 @@ from torch import Tensor
 from ...errors import InputError, TuneloftError
 from ..distributed import ranks
 from .drawing import read_score
-from .requests import MOST_TOP_LOGPROBS, GenerationRequest, TokenEvent
+from .requests import MOST_TOP_LOGPROBS, Answer, GenerationRequest, TokenEvent
 from .rows import Decoder, Row
 
 # For a model whose config names no limit.
@@ -44,27 +44,25 @@ class Scheduler:
         self._model, self._stop_ids, self._decoder_for = model, stop_ids, decoder_for
         self._most_rows, self._longest, self._longest_tuned = most_rows, longest, longest_tuned
         self._vocabulary = vocabulary_of(model)
-        self._adapters = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
-        # Rows that cannot share a pass take turns: those without the adapter, and those that are too long.
+        self._adapters = {module for module in model.modules() if hasattr(module, "_disable_adapters")}
+        # Rows that cannot share a pass take turns. By whether they are too long, and need adapters disabled.
         self._batches: dict[tuple[bool, bool], _Batch] = {}
         self._rows: dict[GenerationRequest, tuple[Row, _Batch]] = {}
+        self._arrived: dict[GenerationRequest, Row] = {}
 
     @property
     def busy(self) -> bool:
-        return bool(self._rows)
+        return bool(self._rows or self._arrived)
 
     def submit(self, request: GenerationRequest) -> None:
         self._refuse_if_wrong(request)
-        too_long = len(request.prompt) + request.max_tokens > self._longest_tuned
-        kind = bool(self._adapters) and not request.adapter, too_long
-        if kind not in self._batches:
-            self._batches[kind] = _Batch(self._model, lambda: self._decoder_for(too_long), self._most_rows)
-        row = Row(request, self._stop_ids if request.stop_ids is None else request.stop_ids)
-        self._batches[kind].waiting.append(row)
-        self._rows[request] = row, self._batches[kind]
+        self._arrived[request] = Row(
+            request, self._stop_ids if request.stop_ids is None else request.stop_ids
+        )
 
     def cancel(self, request: GenerationRequest) -> None:
         """It gets no more events. Harmless if it has ended."""
+        self._arrived.pop(request, None)
         if request in self._rows:
             row, batch = self._rows.pop(request)
             batch.end(row)
@@ -73,9 +71,14 @@ class Scheduler:
         """At most one event for each request. If it raises, every request is dropped."""
         events: list[TokenEvent] = []
         try:
-            for (as_base, _), batch in self._batches.items():
+            for request, row in self._arrived.items():
+                batch = self._batch_for(request)
+                batch.waiting.append(row)
+                self._rows[request] = row, batch
+            self._arrived = {}
+            for (_, disabled), batch in self._batches.items():
                 if batch.waiting or batch.held:
-                    with self._without_adapter() if as_base else nullcontext():
+                    with self._adapters_disabled() if disabled else nullcontext():
                         events += batch.step()
         except BaseException:
             self.close()
@@ -92,18 +95,39 @@ class Scheduler:
         while self.busy:
             yield self.step()
 
+    def answers(self, requests: Sequence[GenerationRequest]) -> list[Answer]:
+        found = {request: Answer([], []) for request in requests}
+        for events in self.finish(requests):
+            for event in events:
+                if event.token is not None:
+                    found[event.request].ids.append(event.token)
+                    found[event.request].sampled_logprobs.append(event.sampled_logprob)
+        return list(found.values())
+
     def refresh(self) -> None:
         """For weights that training has changed in place."""
         for batch in self._batches.values():
-            if batch.decoder:
-                batch.decoder.refresh()
+            batch.decoder.refresh()
 
     def close(self) -> None:
         """Drops every request, and gives all memory back. It can be used again."""
-        self._batches, self._rows = {}, {}
+        self._batches, self._rows, self._arrived = {}, {}, {}
+
+    def _batch_for(self, request: GenerationRequest) -> "_Batch":
+        too_long = len(request.prompt) + request.max_tokens > self._longest_tuned
+
+        def batch(disabled: bool) -> _Batch:
+            if (too_long, disabled) not in self._batches:
+                with self._adapters_disabled() if disabled else nullcontext():
+                    decoder = self._decoder_for(too_long)
+                self._batches[too_long, disabled] = _Batch(self._model, decoder, self._most_rows)
+            return self._batches[too_long, disabled]
+
+        # Adapters on experts, and trained token rows, are on or off for a whole pass.
+        return batch(not (request.adapter or self._adapters.issubset(batch(False).decoder.switched)))
 
     @contextmanager
-    def _without_adapter(self) -> Iterator[None]:
+    def _adapters_disabled(self) -> Iterator[None]:
         """PEFT's `disable_adapter` walks the model several times, which takes longer than a token."""
         enabled = [module for module in self._adapters if not module._disable_adapters]
         for module in enabled:
@@ -116,7 +140,7 @@ class Scheduler:
 
     def _refuse_if_wrong(self, request: GenerationRequest) -> None:
         prompt, sampling = request.prompt, request.sampling
-        if request in self._rows:
+        if request in self._rows or request in self._arrived:
             raise ValueError("this request is being answered already")
         if not len(prompt):
             raise InputError("The prompt is empty. Give the model some text to continue.")
@@ -157,9 +181,8 @@ class _Batch:
     the GPU's time. A row that has just stopped then has one token drawn in vain.
     """
 
-    def __init__(self, model: Any, build: Callable[[], Decoder], most_rows: int) -> None:
-        self._model, self._build, self._most_rows = model, build, most_rows
-        self.decoder: Decoder | None = None
+    def __init__(self, model: Any, decoder: Decoder, most_rows: int) -> None:
+        self._model, self.decoder, self._most_rows = model, decoder, most_rows
         self.waiting: deque[Row] = deque()
         # Rows whose prompts have been read, oldest first.
         self.held: list[Row] = []
@@ -168,11 +191,10 @@ class _Batch:
         self._is_full = False
 
     def step(self) -> list[TokenEvent]:
-        decoder = self.decoder = self.decoder or self._build()
         earlier, self._under_way = self._under_way, None
-        if earlier is None or self._runs_ahead(decoder):
-            self._under_way = self._launch(decoder, is_settled=earlier is None)
-        if earlier is None and not self._runs_ahead(decoder):
+        if earlier is None or self._runs_ahead():
+            self._under_way = self._launch(is_settled=earlier is None)
+        if earlier is None and not self._runs_ahead():
             earlier, self._under_way = self._under_way, None
         if earlier is None:
             return []
@@ -181,21 +203,22 @@ class _Batch:
 
     def end(self, row: Row) -> None:
         row.ended = True
-        if self.decoder and row in self.held:
+        if row in self.held:
             self.held.remove(row)
             self.decoder.release(row)
             self._is_full = False
         else:
             self.waiting.remove(row)
-        if self.decoder and not (self.held or self.waiting):
+        if not (self.held or self.waiting):
             self._under_way = None
             self.decoder.rest()
 
-    def _runs_ahead(self, decoder: Decoder) -> bool:
-        return decoder.runs_ahead and not any(row.needs_history for row in self.held)
+    def _runs_ahead(self) -> bool:
+        return self.decoder.runs_ahead and not any(row.needs_history for row in self.held)
 
-    def _launch(self, decoder: Decoder, is_settled: bool) -> _Pass | None:
+    def _launch(self, is_settled: bool) -> _Pass | None:
         """`is_settled` says that every token drawn so far is known here."""
+        decoder = self.decoder
         rows = [row for row in self.held if row.launched < row.request.max_tokens][: self._most_rows]
         if self.waiting and (places := self._most_rows - len(rows)) and not self._is_full:
             count = decoder.admit(list(islice(self.waiting, self._most_rows)), places)

@@ -76,7 +76,7 @@ class GrpoTrainer(EngineTrainer, GRPOTrainer):  # type: ignore[misc]
         self._sample: Sampler = (
             vllm_sampler(self.vllm_generation, inputs, model)
             if self.use_vllm
-            else builtin_sampler(inputs, model, self._stop_ids)
+            else builtin_sampler(inputs, model, self._stop_ids, self._processes)
         )
         self._batch: dict[str, Any] = {}
 
@@ -120,7 +120,7 @@ class GrpoTrainer(EngineTrainer, GRPOTrainer):  # type: ignore[misc]
         texts = [text_of(tokenizer, ids, self._stop_ids) for ids in answers]
         scores = score_answers(self._scorer, self._asked[own], texts, answers, seed)
         shares = ranks.gather((answers, texts, scores, sampled_scores))
-        answers, self._texts, self._scores, sampled_scores = (
+        answers, self._texts, self._scores, self._sampled_scores = (
             [item for part in parts for item in part] for parts in zip(*shares, strict=True)
         )
         self._rows = [
@@ -130,7 +130,8 @@ class GrpoTrainer(EngineTrainer, GRPOTrainer):  # type: ignore[misc]
         return {
             "prompt_ids": prompts,
             "completion_ids": answers,
-            "logprobs": sampled_scores or None,
+            # With these TRL corrects for another copy of the model, which the built-in sampler is not.
+            "logprobs": self._sampled_scores if self.use_vllm else None,
             "scores": self._scores,
         }
 
@@ -160,7 +161,15 @@ class GrpoTrainer(EngineTrainer, GRPOTrainer):  # type: ignore[misc]
             "no_spread_share": fmean(
                 not group.any() for group in self._batch["advantages"].view(-1, self.num_generations).cpu()
             ),
+            "sampler_gap": self._sampler_gap(),
         }
+
+    def _sampler_gap(self) -> float:
+        """One answer to each prompt is enough to show a sampler that is not the model in training."""
+        each = slice(None, None, self.num_generations)
+        trained = torch.cat(self.engine.log_probabilities(self._rows[each]))
+        sampled = torch.tensor([score for answer in self._sampled_scores[each] for score in answer])
+        return (trained - sampled).abs().mean().item()
 
     def _write_completions(self, step: int) -> None:
         if not ranks.is_first():

@@ -1,10 +1,10 @@
 """Takes one model's measurements: each row's loss, and answers for as long as there is time."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from itertools import islice
-from math import inf, isfinite
+from math import ceil, inf, isfinite
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,16 @@ from ..distributed import ranks
 from ..engine.interface import MemoryLimits, TokenRow, summed_losses
 from ..engine.padded import PaddedEngine
 from ..generate.generator import Generator, stop_ids_of
+from ..generate.requests import GenerationRequest
 from ..generate.rollouts import text_of
+from ..generate.scheduler import context_of
 from ..model.memory import retry_with_less
 from .general_text import PASSAGES
 from .held_out import HeldOut, HeldOutPrompt
 
-# Most logits at a time when scoring; most rows, and tokens with padding, when answering.
-GPU_LIMITS = 2**28, 128, 32_768
-CPU_LIMITS = 2**25, 16, 8192
+# Most logits at a time when scoring, and most questions at a time when answering.
+GPU_LIMITS = 2**28, 128
+CPU_LIMITS = 2**25, 16
 # The first batch may overrun the time that is allowed, up to this, so that a short run gets answers at all.
 FIRST_BATCH_SECONDS = 120
 
@@ -65,8 +67,8 @@ class Evaluator:
         """`progress` is called after every pass through the model, and may raise to end the work."""
         self._model, self._dtype, self._held_out, self._progress = model, dtype, held_out, progress
         config = model.config.get_text_config()
-        self._context: float = getattr(config, "max_position_embeddings", None) or inf
-        logits, self._most_rows, self._most_tokens = CPU_LIMITS if model.device.type == "cpu" else GPU_LIMITS
+        self._context = context_of(model)
+        logits, self._most_rows = CPU_LIMITS if model.device.type == "cpu" else GPU_LIMITS
         self._scored_tokens: int = max(256, logits // config.vocab_size)
         self._generator = Generator(model, dtype, stop_ids_of(model, held_out.audit.stop_token_ids), tell)
 
@@ -80,72 +82,101 @@ class Evaluator:
         )
 
     def answer(self, who: str, into: ModelOutputs, count: int | None, seconds: float = inf) -> None:
-        """Adds each batch as it is done, so that an interruption keeps the earlier ones."""
-        questions, began = self._held_out.questions[:count], clock(self._model)
-        into.every_turn = self._held_out.asks_every_turn
-        stage, batches = f"Verdict: the {who} model is answering", 0
-        try:
-            while (done := len(into.replies)) < len(questions):
-                spent = clock(self._model) - began
-                if batches and spent + spent / batches > seconds:
-                    return
-                into.replies += self.replies(
-                    self._next_batch(questions[done:]),
-                    self._held_out.answer_limit,
-                    began + max(1.5 * seconds, FIRST_BATCH_SECONDS),
-                    lambda: self._progress(stage, len(into.replies), len(questions)),
-                )
-                batches += 1
-        except TimeoutError:
-            return
-        finally:
-            into.seconds += clock(self._model) - began
+        """Adds replies in order as they are done, so that an interruption keeps the earlier ones."""
+        self._answer(f"Verdict: the {who} model is answering", {True: into}, count, seconds)
+
+    def answer_both(self, base: ModelOutputs, tuned: ModelOutputs, count: int | None, seconds: float) -> None:
+        """Without the adapter and with it, in the same passes, which read the base's weights only once."""
+        self._answer("Verdict: both models are answering", {False: base, True: tuned}, count, seconds)
 
     def replies(
         self, questions: Sequence[HeldOutPrompt], limit: int, deadline: float, tick: Callable[[], None]
     ) -> list[GeneratedAnswer]:
-        """To all of the questions, or to fewer if memory runs short."""
+        found: list[GeneratedAnswer] = []
+        self._write(questions, {True: found}, limit, inf, deadline, tick)
+        return found
+
+    def _answer(self, stage: str, sides: dict[bool, ModelOutputs], count: int | None, seconds: float) -> None:
+        questions, began = self._held_out.questions[:count], clock(self._model)
+        try:
+            self._write(
+                questions,
+                {adapter: side.replies for adapter, side in sides.items()},
+                self._held_out.answer_limit,
+                began + seconds,
+                began + max(1.5 * seconds, FIRST_BATCH_SECONDS * len(sides)),
+                lambda: self._progress(stage, len(sides[True].replies), len(questions)),
+            )
+        except TimeoutError:
+            return
+        finally:
+            for side in sides.values():
+                side.every_turn = self._held_out.asks_every_turn
+                side.seconds += (clock(self._model) - began) / len(sides)
+
+    def _write(
+        self,
+        questions: Sequence[HeldOutPrompt],
+        into: dict[bool, list[GeneratedAnswer]],
+        limit: int,
+        aim: float,
+        deadline: float,
+        tick: Callable[[], None],
+    ) -> None:
+        """`into` is by whether the adapter is on. Past the first batch, no question is begun that would end
+        after `aim`. Those that are begun are finished, or short answers would count for more than long ones.
+        """
+        done, longest = into[True], max((len(question.prompt) for question in questions), default=0) + limit
+
+        def write_the_rest() -> None:
+            begun: deque[tuple[float, list[GenerationRequest]]] = deque()
+            written: dict[GenerationRequest, list[int]] = {}
+            ended: set[GenerationRequest] = set()
+            # Prompts are read in groups, which is quicker than one at a time.
+            count, slowest = self._most_rows, 0.0
+            with closing(self._generator.scheduler(count * len(into), longest)) as scheduler:
+                while count or scheduler.busy:
+                    now = clock(self._model)
+                    for question in questions[len(done) + len(begun) :][:count]:
+                        room = min(limit, self._context - len(question.prompt))
+                        requests = [GenerationRequest(question.prompt, room, adapter=one) for one in into]
+                        begun.append((now, requests))
+                        for request in requests:
+                            scheduler.submit(request)
+                            written[request] = []
+                    for event in scheduler.step():
+                        written[event.request] += [] if event.token is None else [event.token]
+                        if event.finish:
+                            ended.add(event.request)
+                    slowest = max(slowest, now - begun[0][0]) if begun else slowest
+                    while begun and ended.issuperset(begun[0][1]):
+                        _, requests = begun.popleft()
+                        ended.difference_update(requests)
+                        for request in requests:
+                            into[request.adapter].append(self._reply(written.pop(request)))
+                    tick()
+                    if now > deadline:
+                        raise TimeoutError("answering took too long")
+                    has_place = len(written) - len(ended) < self._most_rows * len(into)
+                    has_more = len(done) + len(begun) < len(questions) and now + slowest < aim
+                    count = ceil(self._most_rows / 4) if has_place and has_more else 0
 
         def halve() -> bool:
-            if (count := min(self._most_rows, len(questions))) > 1:
+            if (count := min(self._most_rows, len(questions) - len(done))) > 1:
                 self._most_rows = count // 2
             return count > 1
 
-        return retry_with_less(
-            lambda: self._generate(questions[: self._most_rows], limit, deadline, tick), halve
-        )
+        retry_with_less(write_the_rest, halve)
 
-    def _next_batch(self, questions: Sequence[HeldOutPrompt]) -> Sequence[HeldOutPrompt]:
-        longest = 0
-        for count, question in enumerate(islice(questions, self._most_rows)):
-            longest = max(longest, len(question.prompt) + self._held_out.answer_limit)
-            if count and (count + 1) * longest > self._most_tokens:
-                return questions[:count]
-        return questions[: self._most_rows]
-
-    def _generate(
-        self, questions: Sequence[HeldOutPrompt], limit: int, deadline: float, tick: Callable[[], None]
-    ) -> list[GeneratedAnswer]:
-        prompts = [question.prompt for question in questions]
-        room = int(min(limit, self._context - max(map(len, prompts))))
-        written: list[list[int]] = [[] for _ in prompts]
-        with closing(self._generator.stream(prompts, room)) as steps:
-            for tokens in steps:
-                for place, token in tokens.items():
-                    written[place].append(token)
-                tick()
-                if clock(self._model) > deadline:
-                    raise TimeoutError("answering took too long")
-        tokenizer, stops = self._held_out.tokenizer, self._generator.stop_ids
-        return [
-            GeneratedAnswer(text=text_of(tokenizer, ids, stops), stopped=not stops.isdisjoint(ids), ids=ids)
-            for ids in written
-        ]
+    def _reply(self, ids: list[int]) -> GeneratedAnswer:
+        stops = self._generator.stop_ids
+        text = text_of(self._held_out.tokenizer, ids, stops)
+        return GeneratedAnswer(text=text, stopped=not stops.isdisjoint(ids), ids=ids)
 
     def _general_losses(self, stage: str) -> list[float]:
         tokenizer = self._held_out.tokenizer
         encoded, bos = tokenizer(list(PASSAGES), add_special_tokens=False)["input_ids"], added_bos(tokenizer)
-        texts = [np.array(bos + ids)[: int(min(self._context, 256))] for ids in encoded]
+        texts = [np.array(bos + ids)[: min(self._context, 256)] for ids in encoded]
         rows = [(ids, np.arange(len(ids)) > 0) for ids in texts]
         return self._losses(stage, range(len(rows)), [len(ids) for ids in texts], rows)
 

@@ -126,12 +126,16 @@ class RunEvaluation:
             with self._as_start():
                 start = evaluator.score("earlier")
         try:
-            if self._as_base:
+            if self._as_base and self._as_base == getattr(self._model, "disable_adapter", None):
+                with self._unless_it_fails("The models'"):
+                    evaluator.answer_both(base, tuned, self._wanted(), 2 * seconds)
+            elif self._as_base:
                 with self._as_base():
                     self._answer(evaluator, "base", base, self._wanted(), seconds)
             # An answer of the base's is wasted without its pair, so there is more patience here.
             patience = 2 * max(seconds, base.seconds)
-            self._answer(evaluator, "tuned", tuned, len(base.replies), patience)
+            if len(tuned.replies) < len(base.replies):
+                self._answer(evaluator, "tuned", tuned, len(base.replies), patience)
             if start and start is not base:
                 with self._as_start():
                     self._answer(evaluator, "earlier", start, len(tuned.replies), patience)
@@ -170,13 +174,17 @@ class RunEvaluation:
     def _answer(
         self, evaluator: Evaluator, who: str, into: ModelOutputs, count: int | None, seconds: float
     ) -> None:
-        """If the model cannot answer, its losses still make a verdict."""
+        with self._unless_it_fails(f"The {who} model's"):
+            evaluator.answer(who, into, count, seconds)
+
+    @contextmanager
+    def _unless_it_fails(self, whose: str) -> Iterator[None]:
+        """If a model cannot answer, its losses still make a verdict."""
         try:
-            if count != 0:
-                evaluator.answer(who, into, count, seconds)
+            yield
         except Exception as error:
             self._trouble = f"generation failed ({_cause(error)})"
-            self._warn(f"The {who} model's {self._trouble}, so the verdict has fewer answers or none.")
+            self._warn(f"{whose} {self._trouble}, so the verdict has fewer answers or none.")
 
     def _share(self, training_seconds: float) -> float:
         """Of the time for answers, for one model."""

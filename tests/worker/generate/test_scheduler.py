@@ -52,6 +52,58 @@ def _alone_and_in_a_crowd(family):
         assert [events[-1].finish for events in found.values()] == ["length", "stop", *4 * ["length"]]
 
 
+@pytest.mark.skipif(ON_GPU, reason="the other tests take these ways there")
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text"])
+def test_a_gpu_s_joined_weights_padded_batches_and_early_reading_change_no_answer(family):
+    check(_as_on_a_gpu, family)
+
+
+def _as_on_a_gpu(family):
+    from unittest.mock import patch
+
+    import torch
+
+    from tuneloft.worker.generate import graph_decoding
+    from tuneloft.worker.generate.requests import GenerationRequest, Sampling
+
+    class FirstWork:
+        """As a graph does, it keeps to the buffers and the branches of its first call."""
+
+        def __init__(self, pool):
+            self.work = None
+
+        def __call__(self, work):
+            self.work = self.work or work
+            return self.work()
+
+    model = _model(family)
+    requests = [
+        GenerationRequest(prompt, 70 - 12 * n, Sampling(0.5, top_k=9 * (n == 5), seed=n), adapter=n != 3)
+        for n, prompt in enumerate(PROMPTS)
+    ]
+    scheduler = _generator(model).scheduler(3)
+    scheduler.answers(requests[-1:])
+    decoder = _decoder(scheduler)
+    decoder._linears.join()
+    decoder._on_gpu = decoder.runs_ahead = True
+    # As a step of training would.
+    for weight in model.parameters():
+        weight.data *= 1.5 if weight.requires_grad else 1
+    scheduler.refresh()
+    with (
+        patch.object(graph_decoding, "Replay", FirstWork),
+        patch.object(torch.cuda, "synchronize"),
+        patch.object(torch.cuda, "graph_pool_handle"),
+    ):
+        decoder._drop_graphs()
+        found = scheduler.answers(requests)
+
+    for answer, expected in zip(found, _generator(model).scheduler(1).answers(requests), strict=True):
+        assert answer.ids == expected.ids
+        assert answer.sampled_logprobs == pytest.approx(expected.sampled_logprobs, abs=1e-3)
+    assert len(scheduler._batches) == 1, "rows with the adapter and without share their passes"
+
+
 def test_a_finished_row_s_place_is_taken_and_its_pages_are_used_again():
     check(_places_and_pages)
 
@@ -166,6 +218,25 @@ def _scores_and_penalties(family):
     assert max(_tokens(held)) < 100
 
 
+def test_trained_token_rows_are_left_out_of_the_base_s_answers():
+    check(_with_token_rows)
+
+
+def _with_token_rows():
+    from tuneloft.worker.generate.requests import GenerationRequest
+
+    model = _model("qwen2", trainable_token_indices=[5, 900])
+    for name, weight in model.named_parameters():
+        weight.data *= -9 if "trainable_tokens" in name else 1
+    base, tuned = (GenerationRequest(PROMPTS[0], 6, adapter=adapter) for adapter in (False, True))
+
+    found = [answer.ids for answer in _generator(model).scheduler().answers([base, tuned])]
+
+    with model.disable_adapter():
+        assert found[0] == _generator(model).write([base.prompt], 6, base.sampling)[0] != found[1]
+    assert found[1] == _generator(model).write([base.prompt], 6, base.sampling)[0]
+
+
 def test_tokens_are_drawn_as_often_as_their_probabilities_say():
     check(_frequencies)
 
@@ -223,11 +294,11 @@ def _refusals():
     assert [event.finish for events in scheduler.finish([]) for event in events] == [None, "length"]
 
 
-def _model(family):
+def _model(family, **more):
     import torch
     from peft import LoraConfig, get_peft_model
 
-    adapter = LoraConfig(target_modules=r".*\.(o|k|down)_proj", init_lora_weights=False)
+    adapter = LoraConfig(target_modules=r".*\.(o|k|down)_proj", init_lora_weights=False, **more)
     return get_peft_model(tiny_network(family, torch.float32), adapter).to("cuda" if ON_GPU else "cpu").eval()
 
 

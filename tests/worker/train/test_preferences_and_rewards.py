@@ -103,6 +103,8 @@ def test_grpo_with_a_kl_term_and_reused_samples_is_the_same_on_either_path_and_r
     tuned.train()
 
     assert tuned.curve("kl")[0] < 1e-6 < tuned.curve("kl")[1]
+    # The later sample is drawn from trained weights, at the recipe's temperature.
+    assert max(tuned.curve("sampler_gap") + stock.curve("sampler_gap")) < (0.1 if ON_GPU else 1e-4)
     assert tuned.curve("reward")[0] == tuned.curve("reward")[1] != tuned.curve("reward")[2]
     if not ON_GPU:  # In 16 bits, the two paths soon write different answers.
         assert_same(tuned, stock, "kl", "reward")

@@ -10,15 +10,15 @@ import worker_jobs
 
 
 def _when_generating(action):
-    from tuneloft.worker.generate.generator import Generator
+    from tuneloft.worker.generate.scheduler import Scheduler
 
-    stream = Generator.stream
+    step = Scheduler.step
 
-    def sabotaged(self, prompts, *arguments):
-        action(prompts)
-        return stream(self, prompts, *arguments)
+    def sabotaged(self):
+        action(self._arrived)
+        return step(self)
 
-    Generator.stream = sabotaged
+    Scheduler.step = sabotaged
 
 
 def _send(number, _):
@@ -58,7 +58,7 @@ def leave_no_time_for_answers():
     from tuneloft.worker.verdict import evaluator, in_training
 
     in_training.LEAST_ANSWER_SECONDS = in_training.ANSWER_SHARE = 0
-    evaluator.CPU_LIMITS = evaluator.GPU_LIMITS = 2**25, 4, 8192
+    evaluator.CPU_LIMITS = evaluator.GPU_LIMITS = 2**25, 4
 
 
 def make_the_held_out_loss_rise_after_step_2():
