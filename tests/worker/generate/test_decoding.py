@@ -55,6 +55,7 @@ def _largest_errors(family):
     import torch
 
     from tuneloft.worker.engine.check import fixed_routing
+    from tuneloft.worker.generate.generator import _triton_kernels
     from tuneloft.worker.generate.graph_decoding import GraphDecoding
     from tuneloft.worker.model.precision import inference
 
@@ -63,7 +64,8 @@ def _largest_errors(family):
 
     def largest_error():
         rows, found = [list(prompt) for prompt in PROMPTS], [[] for _ in PROMPTS]
-        decoding = GraphDecoding(model, dtype, max(map(len, PROMPTS)) + TOKENS)
+        run = _triton_kernels() if ON_GPU else None
+        decoding = GraphDecoding(model, dtype, max(map(len, PROMPTS)) + TOKENS, run)
         unfinished, logits = range(len(PROMPTS)), decoding.start(PROMPTS)
         for step in range(TOKENS):
             for place, row_logits in zip(unfinished, logits, strict=True):

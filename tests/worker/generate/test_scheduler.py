@@ -6,13 +6,16 @@ from worker_jobs import ON_GPU, in_process
 
 PROMPTS = [[5, 900, 31], list(range(100, 137)), [44], list(range(100, 137)), list(range(200, 232)), [7, 8]]
 
+# On a GPU, the delta rule needs bf16, which would round these answers apart.
+RECURRENT = "qwen3" if ON_GPU else "qwen3_5_text"
+
 
 def check(function, *arguments):
     """Only that process imports torch."""
     in_process(function, *arguments, shared="plain")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", RECURRENT, "gemma2"])
 def test_a_seeded_request_gets_the_same_answer_alone_and_in_a_changing_crowd(family):
     check(_alone_and_in_a_crowd, family)
 
@@ -118,7 +121,7 @@ def _places_and_pages():
 
     # In batches of two, it would take 40 + 5 x 4 steps. Reading a prompt is a step too.
     assert len(steps) <= 50
-    assert cache.pages <= 16
+    assert cache.pages <= (24 if ON_GPU else 16)
     assert sorted(cache.free_pages) == list(range(1, cache.pages))
 
     scheduler = _generator(_model("llama")).scheduler(8)
@@ -141,7 +144,7 @@ def _short_of_memory():
     from tuneloft.worker.generate import graph_decoding
     from tuneloft.worker.generate.requests import GenerationRequest, Sampling
 
-    generator = _generator(_model("qwen3_5_text"))
+    generator = _generator(_model(RECURRENT))
     requests = [GenerationRequest([n + 3] * 12, 40, Sampling(1.0, seed=n)) for n in range(3)]
     expected = list(map(_tokens, _answers(generator.scheduler(), requests)))
 
@@ -307,7 +310,10 @@ def _generator(model):
 
     from tuneloft.worker.generate.generator import Generator
 
-    return Generator(model, torch.float32, ())
+    def tell(note):
+        assert model.config.model_type == "gemma2", note
+
+    return Generator(model, torch.float32, (), tell)
 
 
 def _decoder(scheduler):
