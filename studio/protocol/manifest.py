@@ -50,6 +50,8 @@ class Manifest(BaseModel):
     # The format of a base that is stored quantised. Older files do not say.
     base_stored_as: str | None = None
     probes: list[Probe]
+    # How far rounding alone moves the probes of a mixture of experts, by sending tokens to other experts.
+    routing_gap: float = 0.0
     versions: dict[str, str]
     # Only a result has one, and only when rows were held out.
     verdict: Verdict | None = None

@@ -174,7 +174,9 @@ def _run(folder, specs, sabotage):
     from tuneloft.worker import __main__ as worker
 
     worker.configure_libraries()
-    import tuneloft.worker.jobs.train  # noqa: F401
+    # Scoring goes without Unsloth, whose patches on a GPU would reach all that the process does later.
+    if specs[0].kind != "evaluate":
+        import tuneloft.worker.jobs.train  # noqa: F401
 
     if sabotage:
         sabotage()

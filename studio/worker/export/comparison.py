@@ -15,8 +15,10 @@ ROUNDING_GAP: dict[Quantisation, float] = {
     "Q5_K_M": 0.75,
     "Q4_K_M": 1.0,
 }
-# or this share of what training changed.
+# or this share of what training changed,
 SHARE_OF_CHANGE = 0.25
+# or this multiple of what rounding was seen to do to a mixture of experts.
+ROUTING_MARGIN = 2
 
 MATCHES, DIFFERS = "Matches the trained model", "Differs from the base model"
 
@@ -28,17 +30,18 @@ def compare(
     trained: LogProbabilities,
     base: LogProbabilities,
     quantisation: Quantisation = "f16",
+    routing_gap: float = 0.0,
 ) -> list[Check]:
     """Of the same tokens under each model. An adapter or a merged model has 16 bits too."""
     gap, change = np.abs(exported - trained).mean(), np.abs(trained - base).mean()
-    allowed = max(ROUNDING_GAP[quantisation], SHARE_OF_CHANGE * change)
+    allowed = max(ROUNDING_GAP[quantisation], SHARE_OF_CHANGE * change, ROUTING_MARGIN * routing_gap)
     matches = Check(
         name=MATCHES,
         passed=bool(gap <= allowed),
         detail=f"Log-probabilities differ by {gap:.3f} on average; the limit is {allowed:.3f}.",
     )
     # Merging in 16 bits can round a small change away. Quantising only adds noise, which hides less.
-    if change <= max(ROUNDING_GAP["f16"], ROUNDING_GAP[quantisation] / 2):
+    if change <= max(ROUNDING_GAP["f16"], ROUNDING_GAP[quantisation] / 2, ROUTING_MARGIN * routing_gap):
         passed = True
         detail = f"Training moved log-probabilities by {change:.3f}, too little to tell the two models apart."
     else:

@@ -112,7 +112,7 @@ def compare_outputs(
         ]
         measured.append(_shared_out(np.array([own, *recorded])))
     exported, trained, base = np.concatenate(measured, axis=1)
-    return compare(exported, trained, base, quantisation)
+    return compare(exported, trained, base, quantisation, manifest.routing_gap)
 
 
 def _shared_out(scores: Any) -> Any:

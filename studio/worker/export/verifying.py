@@ -63,7 +63,7 @@ def verify(source: Path, base: Path | None, export: Path, beside_a_job: bool = F
     trained = np.concatenate([probe.trained for probe in manifest.probes])
     untrained = np.concatenate([probe.base for probe in manifest.probes])
     loads = Check(name="Loads", passed=True, detail=description)
-    return [loads, *compare(exported, trained, untrained), *of_files]
+    return [loads, *compare(exported, trained, untrained, routing_gap=manifest.routing_gap), *of_files]
 
 
 def check_files(source: Path, export: Path) -> list[Check]:

@@ -15,9 +15,14 @@ from ..engine.packed.kernels import Kernels
 from .outline import is_expert_stack
 
 
-def all_but(names: Collection[str]) -> str:
-    """The modules for bitsandbytes to leave whole, as a pattern. It would take a name for a prefix."""
-    return f"(?!(?:{'|'.join(re.escape(name.removesuffix('.weight')) for name in sorted(names))})$)"
+def left_whole(model: Any, quantised: Collection[str]) -> str:
+    """The modules for bitsandbytes to skip, as a pattern: it would take a name for a prefix.
+
+    Each is named. On a GPU, Unsloth also tries other spellings of a module, which "all but" would match.
+    """
+    holders = {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
+    others = holders - {name.removesuffix(".weight") for name in quantised}
+    return f"(?:{'|'.join(map(re.escape, sorted(others)))})$"
 
 
 def packed(weight: Tensor, stored_as: str | None = None) -> Any:

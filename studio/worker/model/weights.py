@@ -127,7 +127,7 @@ def _four_bit_config(weights: Weights) -> Any:
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=DTYPES[weights.precision],
-        llm_int8_skip_modules=[four_bits.all_but(weights.quantised)],
+        llm_int8_skip_modules=[four_bits.left_whole(weights.outline()[1], weights.quantised)],
     )
 
 

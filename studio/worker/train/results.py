@@ -32,6 +32,7 @@ def first_manifest(
     # Rows of middling length: the shortest say little, and the longest cost most.
     by_length = np.argsort(train.lengths, kind="stable")
     rows = [TokenRow(*train[int(row)]) for row in by_length[len(by_length) // 4 :][: probes.ROWS]]
+    recorded = probes.make_probes(model, dtype := DTYPES[execution.precision], rows)
     return Manifest(
         recipe=recipe,
         base=prepared.model,
@@ -48,7 +49,8 @@ def first_manifest(
         teachers=audit.teachers,
         quantised=quantised_modules(model),
         base_stored_as=stored_as(prepared.model.path),
-        probes=probes.make_probes(model, DTYPES[execution.precision], rows),
+        probes=recorded,
+        routing_gap=probes.routing_gap(model, dtype, recorded),
         versions={"tuneloft": __version__, **{name: version(name) for name in LIBRARIES}},
     )
 

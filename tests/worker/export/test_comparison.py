@@ -32,3 +32,21 @@ def test_an_export_must_lie_at_the_trained_model_but_for_rounding(
     checks = compare(exported, base + change, base, quantisation)
 
     assert [check.name for check in checks if not check.passed] == failures
+
+
+@pytest.mark.parametrize(
+    ("share", "noise", "routing_gap", "failures"),
+    [
+        (1, 0.23, 0, [MATCHES]),
+        (1, 0.23, 0.2, []),
+        (1, 0.5, 0.2, [MATCHES]),
+        (0, 0.2, 0.2, [MATCHES, DIFFERS]),
+    ],
+)
+def test_a_mixture_of_experts_may_be_as_far_off_as_rounding_moves_it(share, noise, routing_gap, failures):
+    base = np.full((4, 8), -5.0)
+    exported = base + share * 0.6 + noise * np.resize([1, -1], base.shape)
+
+    checks = compare(exported, base + 0.6, base, routing_gap=routing_gap)
+
+    assert [check.name for check in checks if not check.passed] == failures

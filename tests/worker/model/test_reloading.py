@@ -241,6 +241,48 @@ def test_adapters_on_experts_take_no_dropout():
         parse_recipe({"model": "m", "dataset": "d", "train_experts": True, "lora_dropout": 0.1})
 
 
+def routing_gaps(family):
+    """In 16 bits and in 32, and whether the model is left as it was."""
+    import numpy as np
+    import torch
+    from families import tiny_network
+
+    from tuneloft.worker.engine.interface import TokenRow
+    from tuneloft.worker.model import probes
+
+    gaps, row = [], TokenRow(np.arange(40), np.ones(40, bool))
+    for dtype in (torch.bfloat16, torch.float32):
+        model = tiny_network(family, dtype, vocab_size=512)
+        [probe] = probes.make_probes(model, dtype, [row])
+        gaps.append(probes.routing_gap(model, dtype, [probe]))
+    return *gaps, probes.measure(model, dtype, probe) == probe.base
+
+
+def test_what_rounding_does_to_a_mixture_of_experts_is_measured():
+    narrow, wide, unchanged = plainly(routing_gaps, "qwen3_moe")
+
+    assert 0 < wide < 1e-4 < narrow < 0.15
+    assert unchanged
+    assert plainly(routing_gaps, "llama") == (0, 0, True)
+
+
+def converted(names):
+    from families import tiny_network
+    from transformers.quantizers.quantizers_utils import should_convert_module
+
+    from tuneloft.worker.model.four_bits import left_whole
+
+    pattern = left_whole(tiny_network("mistral3", None), [f"{names[0]}.weight"])
+    return [should_convert_module(name, [pattern]) for name in names]
+
+
+def test_a_layer_is_held_in_4_bits_under_each_of_unsloths_spellings():
+    layer = "language_model.layers.0.self_attn.q_proj"
+    names = [f"model.{layer}", layer, f"model.{layer.replace('q_', 'k_')}", "lm_head"]
+
+    assert plainly(converted, names) == [True, True, False, False]
+
+
 def default_targets(family):
     import torch
     from families import tiny_network
