@@ -52,6 +52,11 @@ def load_with_unsloth(recipe: Recipe, peer: dict[str, Any]) -> Any:
         use_gradient_checkpointing=checkpointing,
         **(on_gpu if fast is FastModel else {}),
     )
+    if "fla" in sys.modules and torch.cuda.is_available():
+        from tuneloft.worker.engine.packed.delta_rule import settle_searches
+
+        # The kernels are the same as Tuneloft's, and searching for their settings takes minutes.
+        settle_searches()
     # As Tuneloft does by default: every projection of the text layers, but no router and no expert.
     decoder = model.get_decoder()
     names = {

@@ -12,10 +12,18 @@ ANSWER_LABEL = re.compile(_LABEL.format("answer|a"), re.IGNORECASE | re.MULTILIN
 RULE = re.compile(r"\n(?:-{3,}|\*{3,})$", re.MULTILINE)
 # Places in one reply where JSON is looked for in vain. Each look may read all the rest.
 MOST_FALSE_STARTS = 200
-# An escape that is meant as one, or else a backslash of LaTeX or of a path: \frac is no form feed.
-BACKSLASH = re.compile(
-    r'(\\(?:["\\/]|u[0-9a-fA-F]{4}|[bfr](?![a-z])|t(?!imes\b|heta\b|ext[a-z]{0,2}\{)|n(?!eq\b|abla\b)))|\\'
+FAREWELL = re.compile(
+    r"\n\n(?:I )?(?:hope (?:this|that|these)|let me know|feel free to ask|would you like)\b.{0,200}\Z", re.I
 )
+ESCAPE = re.compile(r'\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})')
+# Commands of LaTeX that begin as an escape does: \frac is no form feed.
+LATEX = (
+    r"(?:frac|forall|beta|rho|right(?:arrow)?|times|theta|neq|nabla)(?![a-z])"
+    r"|(?:bar|begin|binom|boxed|text[a-z]{0,2})\{"
+)
+# Each matches an escape that is meant as one, or else a backslash to keep. The second knows paths too.
+BACKSLASH_IN_JSON = re.compile(rf"(?!\\(?:{LATEX}))({ESCAPE.pattern})|\\")
+BACKSLASH_UNESCAPED = re.compile(rf"(?!\\(?:{LATEX}|[bfr][a-z]))({ESCAPE.pattern})|\\")
 
 
 def pairs_in(text: str) -> list[tuple[Any, Any]]:
@@ -42,14 +50,9 @@ def json_pairs(text: str) -> list[tuple[Any, Any]]:
 
 def _labelled_pairs(text: str) -> list[tuple[Any, Any]]:
     """Lines that begin with "Q:" and "A:", as an edited prompt may ask for."""
-    parts = (ANSWER_LABEL.split(part, maxsplit=1) for part in QUESTION_LABEL.split(text)[1:])
-    pairs = [(question, RULE.split(answer[0])[0].strip() if answer else None) for question, *answer in parts]
-    # Where the other answers are a paragraph each, what follows the last one's is a farewell.
-    if len(pairs) > 1 and not any("\n\n" in (answer or "") for _, answer in pairs[:-1]):
-        question, last = pairs[-1]
-        if last and not (first := last.partition("\n\n")[0]).endswith(":"):
-            pairs[-1] = question, first
-    return pairs
+    questions = QUESTION_LABEL.split(FAREWELL.sub("", text.rstrip()))[1:]
+    parts = (ANSWER_LABEL.split(part, maxsplit=1) for part in questions)
+    return [(question, RULE.split(answer[0])[0].strip() if answer else None) for question, *answer in parts]
 
 
 def json_in(text: str) -> Any:
@@ -71,4 +74,6 @@ def json_in(text: str) -> Any:
 
 
 def _with_backslashes_kept(text: str) -> str:
-    return BACKSLASH.sub(lambda found: found[1] or "\\\\", text)
+    """A backslash that begins no escape shows that the teacher did not double any."""
+    backslash = BACKSLASH_UNESCAPED if "\\" in ESCAPE.sub("", text) else BACKSLASH_IN_JSON
+    return backslash.sub(lambda found: found[1] or "\\\\", text)

@@ -32,14 +32,23 @@ def test_backslashes_of_latex_and_paths_are_no_escapes():
     assert pairs_in(f'{{"q": "Why?", "a": "{answer}"}}') == [("Why?", answer)]
 
 
+def test_latex_that_happens_to_be_valid_json_is_kept():
+    assert json_in(r'{"a": "\frac{1}{2}\nof it"}') == {"a": "\\frac{1}{2}\nof it"}
+
+
 def test_json_that_is_escaped_rightly_is_unchanged():
-    value = {"text": 'a\\frac "b"\nnext\tthen\r\n\\\\ é ```c```'}
+    value = {"text": 'a\\frac "b"\nnext\tthen\r\n\\\\ é ```c```', "raw": "a\rb\fc\bd"}
 
     assert json_in(json.dumps(value)) == json_in(f"```json\n{json.dumps(value)}\n```") == value
 
 
 @pytest.mark.parametrize(
-    ("last", "kept"), [("No.\n\nHope that helps!", "No."), ("These:\n\n- a", "These:\n\n- a")]
+    ("last", "kept"),
+    [
+        ("No.\n\nHope that helps!", "No."),
+        ("These:\n\n- a", "These:\n\n- a"),
+        ("No.\n\nUnless it is late.\n\nLet me know if you need more.\n", "No.\n\nUnless it is late."),
+    ],
 )
 def test_rules_and_farewells_are_no_part_of_an_answer(last, kept):
     reply = f"Q: A?\nA: Yes.\n\n---\n\nQ: B?\nA: {last}"

@@ -89,12 +89,16 @@ def _kernels() -> Callable[..., Any]:
     ):
         raise UnsuitableError("the delta rule's kernels do not run on this GPU")
     rule: Callable[..., Any] = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
-    # The settings need Hopper's shared memory. Other GPUs search once, and Triton keeps what it finds.
+    settle_searches()
+    return rule
+
+
+def settle_searches() -> None:
+    """The settings need Hopper's shared memory. Other GPUs search once, and Triton keeps what it finds."""
     if torch.cuda.get_device_capability() == (9, 0):
         for name, search in searches().items():
             settled = [c for c in search.configs if (c.num_warps, c.num_stages, c.kwargs) == SETTINGS[name]]
             search.configs = settled or search.configs
-    return rule
 
 
 def searches() -> dict[str, Any]:
