@@ -124,6 +124,12 @@ def tiny_network(family, dtype, **changes):
     torch.manual_seed(0)
     kind = AutoModelForImageTextToText if "vision_config" in FAMILIES[family] else AutoModelForCausalLM
     model = kind.from_config(tiny_config(family, **changes), dtype=dtype)
+    return vary_constants(model, family)
+
+
+def vary_constants(model, family):
+    import torch
+
     for name, weight in model.named_parameters():
         # These start as constants, which would hide a mix-up between them.
         if "norm" in name or name.endswith("bias"):
