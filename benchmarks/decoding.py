@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tuneloft.units import size
 from tuneloft.worker.generate.generator import Generator
 from tuneloft.worker.generate.requests import GenerationRequest, Sampling
-from tuneloft.worker.generate.scheduler import Scheduler
+from tuneloft.worker.generate.scheduler import BatchScheduler
 from tuneloft.worker.model.four_bits import packed
 from tuneloft.worker.model.memory import free_memory
 from tuneloft.worker.model.precision import inference
@@ -117,11 +117,13 @@ class Timer:
             for n, length in enumerate(lengths)
         ]
 
-    def _rate(self, scheduler: Scheduler, lengths: Sequence[int]) -> float:
+    def _rate(self, scheduler: BatchScheduler, lengths: Sequence[int]) -> float:
         requests = self._requests(lengths)
         return sum(request.max_tokens for request in requests) / self._time(scheduler, requests)[0]
 
-    def _time(self, scheduler: Scheduler, requests: Sequence[GenerationRequest]) -> tuple[float, list[float]]:
+    def _time(
+        self, scheduler: BatchScheduler, requests: Sequence[GenerationRequest]
+    ) -> tuple[float, list[float]]:
         """In all, and for each step."""
         times = [time.perf_counter(), *(time.perf_counter() for _ in scheduler.finish(requests))]
         return times[-1] - times[0], [end - start for start, end in pairwise(times)]

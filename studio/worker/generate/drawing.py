@@ -16,7 +16,7 @@ from torch.nn import functional
 from ..engine.interface import UnsuitableError
 from ..engine.packed.kernels import Kernels
 from .requests import MOST_TOP_LOGPROBS, TokenScore
-from .rows import Row
+from .rows import ActiveRow
 
 # A block of the vocabulary is drawn first, and then a token in it. That takes a hundredth of the noise.
 BLOCK = 512
@@ -35,7 +35,7 @@ class Extras(NamedTuple):
     scored: bool
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> Self:
+    def of(cls, rows: Sequence[ActiveRow]) -> Self:
         samplings = [row.request.sampling for row in rows]
         return cls(
             any(row.needs_history or row.request.sampling.logit_bias for row in rows),
@@ -57,7 +57,7 @@ class Drawing:
         self._within = torch.arange(BLOCK, device=device)
         self._counters = torch.arange(BLOCK + -(-vocabulary // BLOCK), device=device) * _STRIDE
 
-    def load(self, rows: Sequence[Row]) -> None:
+    def load(self, rows: Sequence[ActiveRow]) -> None:
         settings = np.ones(self._settings.shape, np.float32)
         settings[: len(rows)] = [
             (
@@ -94,7 +94,7 @@ class Drawing:
         return torch.cat([*columns, _scores(raw, tokens)] if self._extras.scored else columns, dim=1)
 
 
-def draw_once(logits: Tensor, rows: Sequence[Row], run: Kernels) -> Tensor:
+def draw_once(logits: Tensor, rows: Sequence[ActiveRow], run: Kernels) -> Tensor:
     drawing = Drawing(len(rows), logits.shape[1], Extras.of(rows), logits.device, run)
     drawing.load(rows)
     drawn: Tensor = drawing(logits.float())
@@ -115,7 +115,7 @@ def check_sums(vocabulary: int, device: torch.device, run: Kernels) -> None:
         raise UnsuitableError("its sums of probabilities are wrong")
 
 
-def score_prompt(row: Row, states: Tensor, head: Callable[[Tensor], Tensor]) -> None:
+def score_prompt(row: ActiveRow, states: Tensor, head: Callable[[Tensor], Tensor]) -> None:
     """`head` turns `states`, one for each token of the prompt, into logits."""
     targets = torch.tensor(row.request.prompt[1:], dtype=torch.int64, device=states.device)[:, None]
     pieces = zip(states[:-1].split(SCORED_AT_A_TIME), targets.split(SCORED_AT_A_TIME), strict=True)
@@ -143,7 +143,7 @@ def _scores(logits: Tensor, tokens: Tensor) -> Tensor:
     return torch.cat([every.gather(1, tokens), torch.stack([ids.float(), top], dim=2).flatten(1)], dim=1)
 
 
-def _fill_bias(row: Row, bias: Tensor) -> None:
+def _fill_bias(row: ActiveRow, bias: Tensor) -> None:
     sampling, constraint = row.request.sampling, row.request.constraint
     amounts = dict(sampling.logit_bias)
     if row.has_penalties:

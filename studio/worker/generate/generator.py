@@ -1,4 +1,4 @@
-"""Writes answers. Everything that generates does so through a `Scheduler` that a `Generator` has made.
+"""Writes answers. Everything that generates does so through a `BatchScheduler` that a `Generator` has made.
 
 transformers' `generate` would apply the publisher's sampling defaults, and Unsloth's version of it also
 changes the model's mode and compiles.
@@ -26,7 +26,7 @@ from .graph_decoding import GraphDecoder, GraphDecoding, longest_tuned
 from .plain_decoding import PlainDecoder, PlainDecoding
 from .requests import GREEDY, GenerationRequest, Sampling
 from .rows import Decoder
-from .scheduler import Scheduler, context_of, vocabulary_of
+from .scheduler import BatchScheduler, context_of, vocabulary_of
 
 __all__ = ["GREEDY", "Decoding", "Generator", "PlainDecoding", "Sampling", "requests_for", "stop_ids_of"]
 
@@ -68,7 +68,7 @@ class Generator:
 
     def scheduler(
         self, most_rows: int | None = None, longest: int | None = None, keeps_cache: bool = False
-    ) -> Scheduler:
+    ) -> BatchScheduler:
         """It writes `most_rows` answers at a time. `longest` counts a prompt with its answer.
 
         Unless it `keeps_cache`, a large cache is given back whenever no request is left.
@@ -84,7 +84,7 @@ class Generator:
                 return GraphDecoder(model, dtype, run, min(longest, switch), most_rows, keeps_cache)
             return PlainDecoder(model, dtype)
 
-        return Scheduler(model, self.stop_ids, decoder_for, most_rows, longest, switch)
+        return BatchScheduler(model, self.stop_ids, decoder_for, most_rows, longest, switch)
 
     def write(self, prompts: Sequence[Sequence[int]], max_tokens: int, sampling: Sampling) -> list[list[int]]:
         answers: list[list[int]] = [[] for _ in prompts]

@@ -21,6 +21,7 @@ from ..engine.packed.decoder import decoder_for
 from ..engine.packed.gradients import AdapterCopies
 from ..engine.packed.head import Head
 from ..engine.packed.kernels import Kernels
+from ..engine.packed.modeling import current
 from ..engine.packed.passes import to_device
 from ..model.precision import autocast, uncompiled
 from .drawing import Drawing, Extras, draw_once, score_prompt, upload
@@ -28,7 +29,7 @@ from .linears import Linears
 from .paged_cache import PAGE, Cache, PagedCache, Reading, Writing, pages_for
 from .replays import Replay
 from .requests import GenerationRequest
-from .rows import Row
+from .rows import ActiveRow
 from .scheduler import context_of, vocabulary_of
 
 __all__ = ["Cache", "GraphDecoder", "GraphDecoding", "longest_tuned"]
@@ -107,11 +108,11 @@ class GraphDecoder:
                 self._linears.join()
         self.switched: Collection[Any] = self._linears.adapters
         self.refresh()
-        self._seats: dict[Row, int] = {}
-        self._pages: dict[Row, list[int]] = {}
+        self._seats: dict[ActiveRow, int] = {}
+        self._pages: dict[ActiveRow, list[int]] = {}
         self._empty_the_cache()
 
-    def admit(self, waiting: Sequence[Row], places: int) -> int:
+    def admit(self, waiting: Sequence[ActiveRow], places: int) -> int:
         readings = set()
         tokens, pages = 0, [0]
         # A GPU reads many prompts as quickly as one, so it reads more than have a place yet.
@@ -128,13 +129,13 @@ class GraphDecoder:
             count //= 2
         return count
 
-    def read(self, rows: Sequence[Row]) -> Tensor:
+    def read(self, rows: Sequence[ActiveRow]) -> Tensor:
         with self._computing():
             drawn = draw_once(self.head.logits(self.last_states(rows)), rows, self._run)
             self.feed(rows, drawn[:, 0].long())
         return drawn
 
-    def make_room(self, rows: Sequence[Row]) -> bool:
+    def make_room(self, rows: Sequence[ActiveRow]) -> bool:
         growing = [row for row in rows if row.position == len(self._pages[row]) * PAGE]
         if not self._have(len(growing), ()):
             return False
@@ -142,11 +143,11 @@ class GraphDecoder:
             self._pages[row] += self.cache.take(1)
         return True
 
-    def advance(self, rows: Sequence[Row]) -> Tensor:
+    def advance(self, rows: Sequence[ActiveRow]) -> Tensor:
         with self._computing():
             return self.step(rows)[1]
 
-    def release(self, row: Row) -> None:
+    def release(self, row: ActiveRow) -> None:
         self.cache.give_back(self._pages.pop(row))
         self.cache.free_seats.append(self._seats.pop(row))
 
@@ -158,9 +159,9 @@ class GraphDecoder:
     def refresh(self) -> None:
         self._linears.refresh()
 
-    def last_states(self, rows: Sequence[Row]) -> Tensor:
+    def last_states(self, rows: Sequence[ActiveRow]) -> Tensor:
         """Reads the rows' tokens into the cache. A prompt that is given several times is read once."""
-        firsts: dict[object, Row] = {}
+        firsts: dict[object, ActiveRow] = {}
         sources = [firsts.setdefault(row.reading, row) for row in rows]
         copied_pages, copied_seats = [], []
         for row, source in zip(rows, sources, strict=True):
@@ -180,11 +181,11 @@ class GraphDecoder:
                 score_prompt(row, hidden[ends[source] - len(row.tokens) : ends[source]], self.head.logits)
         return hidden[self._tensor([ends[source] - 1 for source in sources])]
 
-    def feed(self, rows: Sequence[Row], tokens: Tensor) -> None:
+    def feed(self, rows: Sequence[ActiveRow], tokens: Tensor) -> None:
         """These are the tokens that the rows' next step reads."""
         self._newest[self._tensor([self._seats[row] for row in rows])] = tokens
 
-    def step(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+    def step(self, rows: Sequence[ActiveRow]) -> tuple[Tensor, Tensor]:
         """The final hidden states and what was drawn from them, with rows of padding after these."""
         shape = self._shape_of(rows)
         places, ids, embedded, drawing, replay = self._buffers_for(shape)
@@ -212,7 +213,7 @@ class GraphDecoder:
         hidden, drawn = replay(work) if replay else work()
         return hidden, draw(hidden) if drawn is None else drawn
 
-    def _read(self, rows: Sequence[Row]) -> tuple[Tensor, dict[Row, int]]:
+    def _read(self, rows: Sequence[ActiveRow]) -> tuple[Tensor, dict[ActiveRow, int]]:
         """The hidden states of the rows laid end to end, and where each ends."""
         lengths = [len(row.tokens) for row in rows]
         positions, ends = list(map(np.arange, lengths)), list(accumulate(lengths))
@@ -247,7 +248,7 @@ class GraphDecoder:
             )
         return self._buffers[shape]
 
-    def _shape_of(self, rows: Sequence[Row]) -> _Shape:
+    def _shape_of(self, rows: Sequence[ActiveRow]) -> _Shape:
         pages, has_base_rows = (
             max(len(self._pages[row]) for row in rows),
             not all(r.request.adapter for r in rows),
@@ -266,7 +267,7 @@ class GraphDecoder:
             return shape
         return min((other for other in self._buffers if other.holds(shape)), default=shape)
 
-    def _have(self, pages: int, joining: Sequence[Row]) -> bool:
+    def _have(self, pages: int, joining: Sequence[ActiveRow]) -> bool:
         """Whether so many pages are free, and a seat for each of `joining`, if need be after growing."""
         cache = self.cache
         pages, seats = max(0, pages - len(cache.free_pages)), max(0, len(joining) - len(cache.free_seats))
@@ -311,8 +312,12 @@ class GraphDecoder:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        with torch.no_grad(), uncompiled(), autocast(self._device, self._dtype):
-            yield
+        try:
+            with torch.no_grad(), uncompiled(), autocast(self._device, self._dtype):
+                yield
+        finally:
+            # Or the last pass through transformers' layers would keep the cache alive.
+            vars(current).pop("context", None)
 
     def _tensor(self, values: Any) -> Tensor:
         return to_device(np.array(values, np.int64), self._device)
@@ -328,7 +333,9 @@ class GraphDecoding:
 
     def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         self._decoder = GraphDecoder(self._model, self._dtype, self._run, self._longest, len(prompts), True)
-        self._rows = [Row(GenerationRequest(ids, self._longest - len(ids)), launched=1) for ids in prompts]
+        self._rows = [
+            ActiveRow(GenerationRequest(ids, self._longest - len(ids)), launched=1) for ids in prompts
+        ]
         states: list[Tensor] = []
         while waiting := self._rows[len(states) :]:
             if not (count := self._decoder.admit(waiting, len(waiting))):

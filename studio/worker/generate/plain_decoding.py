@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..engine.packed.kernels import Kernels
 from ..model.precision import inference
 from .drawing import draw_once, score_prompt
-from .rows import Row
+from .rows import ActiveRow
 
 # Most tokens, with padding, in the prompts of one group, and most groups at a time.
 PADDED_TOKENS = {"cuda": 16_384, "cpu": 8192}
@@ -25,9 +25,9 @@ class PlainDecoder:
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self._model, self._dtype, self._run = model, dtype, Kernels(False)
-        self._places: dict[Row, tuple[PlainDecoding, int]] = {}
+        self._places: dict[ActiveRow, tuple[PlainDecoding, int]] = {}
 
-    def admit(self, waiting: Sequence[Row], places: int) -> int:
+    def admit(self, waiting: Sequence[ActiveRow], places: int) -> int:
         groups = {group for group, _ in self._places.values()}
         # A pass for a few of many waiting rows would cost as much as one for them all.
         if len(groups) >= MOST_GROUPS or places < min(len(waiting), len(self._places)):
@@ -39,7 +39,7 @@ class PlainDecoder:
                 return count
         return min(places, len(waiting))
 
-    def read(self, rows: Sequence[Row]) -> Tensor:
+    def read(self, rows: Sequence[ActiveRow]) -> Tensor:
         group = PlainDecoding(self._model)
         self._places |= {row: (group, place) for place, row in enumerate(rows)}
         with inference(self._model, self._dtype):
@@ -49,10 +49,10 @@ class PlainDecoder:
                     score_prompt(row, self._model(input_ids=ids, use_cache=False).logits[0], lambda x: x)
             return draw_once(group.start([row.tokens for row in rows]), rows, self._run)
 
-    def make_room(self, rows: Sequence[Row]) -> bool:
+    def make_room(self, rows: Sequence[ActiveRow]) -> bool:
         return True
 
-    def advance(self, rows: Sequence[Row]) -> Tensor:
+    def advance(self, rows: Sequence[ActiveRow]) -> Tensor:
         # A group's rows are neighbours, since they came together.
         groups: dict[PlainDecoding, dict[int, int]] = {}
         for row in rows:
@@ -65,7 +65,7 @@ class PlainDecoder:
             ]
             return draw_once(torch.cat(logits), rows, self._run)
 
-    def release(self, row: Row) -> None:
+    def release(self, row: ActiveRow) -> None:
         del self._places[row]
 
     def rest(self) -> None:

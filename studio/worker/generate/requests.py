@@ -75,6 +75,6 @@ class TokenEvent:
     prompt_scores: list[TokenScore] | None = None
 
 
-class Answer(NamedTuple):
+class WrittenAnswer(NamedTuple):
     ids: list[int]
     sampled_logprobs: list[float]

@@ -11,7 +11,7 @@ from .requests import GenerationRequest, TokenScore
 
 
 @dataclass(eq=False)
-class Row:
+class ActiveRow:
     request: GenerationRequest
     stop_ids: frozenset[int] = frozenset()
     written: list[int] = field(default_factory=list)
@@ -54,17 +54,17 @@ class Decoder(Protocol):
     # The adapters that it can leave out for single rows.
     switched: Collection[Any]
 
-    def admit(self, waiting: Sequence[Row], places: int) -> int:
+    def admit(self, waiting: Sequence[ActiveRow], places: int) -> int:
         """How many of these rows, from the first, to read now. At least one, if it holds none."""
 
-    def read(self, rows: Sequence[Row]) -> Tensor: ...
+    def read(self, rows: Sequence[ActiveRow]) -> Tensor: ...
 
-    def make_room(self, rows: Sequence[Row]) -> bool:
+    def make_room(self, rows: Sequence[ActiveRow]) -> bool:
         """For one more token in each. False if memory is short, and other rows could give theirs up."""
 
-    def advance(self, rows: Sequence[Row]) -> Tensor: ...
+    def advance(self, rows: Sequence[ActiveRow]) -> Tensor: ...
 
-    def release(self, row: Row) -> None: ...
+    def release(self, row: ActiveRow) -> None: ...
 
     def rest(self) -> None:
         """No row is left, so memory may be given back."""

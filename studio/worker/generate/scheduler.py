@@ -13,8 +13,8 @@ from torch import Tensor
 from ...errors import InputError, TuneloftError
 from ..distributed import ranks
 from .drawing import read_score
-from .requests import MOST_TOP_LOGPROBS, Answer, GenerationRequest, TokenEvent
-from .rows import Decoder, Row
+from .requests import MOST_TOP_LOGPROBS, GenerationRequest, TokenEvent, WrittenAnswer
+from .rows import ActiveRow, Decoder
 
 # For a model whose config names no limit.
 LONGEST_CONTEXT = 2**17
@@ -28,7 +28,7 @@ def vocabulary_of(model: Any) -> int:
     return int(model.get_output_embeddings().weight.shape[0])
 
 
-class Scheduler:
+class BatchScheduler:
     """For one thread. It answers with the adapter as it was at the first step, or at `refresh`."""
 
     def __init__(
@@ -47,8 +47,8 @@ class Scheduler:
         self._adapters = {module for module in model.modules() if hasattr(module, "_disable_adapters")}
         # Rows that cannot share a pass take turns. By whether they are too long, and need adapters disabled.
         self._batches: dict[tuple[bool, bool], _Batch] = {}
-        self._rows: dict[GenerationRequest, tuple[Row, _Batch]] = {}
-        self._arrived: dict[GenerationRequest, Row] = {}
+        self._rows: dict[GenerationRequest, tuple[ActiveRow, _Batch]] = {}
+        self._arrived: dict[GenerationRequest, ActiveRow] = {}
 
     @property
     def busy(self) -> bool:
@@ -56,7 +56,7 @@ class Scheduler:
 
     def submit(self, request: GenerationRequest) -> None:
         self._refuse_if_wrong(request)
-        self._arrived[request] = Row(
+        self._arrived[request] = ActiveRow(
             request, self._stop_ids if request.stop_ids is None else request.stop_ids
         )
 
@@ -95,8 +95,8 @@ class Scheduler:
         while self.busy:
             yield self.step()
 
-    def answers(self, requests: Sequence[GenerationRequest]) -> list[Answer]:
-        found = {request: Answer([], []) for request in requests}
+    def answers(self, requests: Sequence[GenerationRequest]) -> list[WrittenAnswer]:
+        found = {request: WrittenAnswer([], []) for request in requests}
         for events in self.finish(requests):
             for event in events:
                 if event.token is not None:
@@ -161,7 +161,7 @@ class Scheduler:
 class _Pass:
     """One pass through the model, whose tokens may still be on their way from the GPU."""
 
-    def __init__(self, rows: Sequence[Row], drawn: Tensor) -> None:
+    def __init__(self, rows: Sequence[ActiveRow], drawn: Tensor) -> None:
         self.rows, self._drawn, self._arrival = rows, drawn.to("cpu", non_blocking=True), None
         if drawn.is_cuda:
             self._arrival = torch.cuda.current_stream().record_event()
@@ -183,9 +183,9 @@ class _Batch:
 
     def __init__(self, model: Any, decoder: Decoder, most_rows: int) -> None:
         self._model, self.decoder, self._most_rows = model, decoder, most_rows
-        self.waiting: deque[Row] = deque()
+        self.waiting: deque[ActiveRow] = deque()
         # Rows whose prompts have been read, oldest first.
-        self.held: list[Row] = []
+        self.held: list[ActiveRow] = []
         self._under_way: _Pass | None = None
         # After a lack of memory, no row is admitted until one has ended.
         self._is_full = False
@@ -201,7 +201,7 @@ class _Batch:
         drawn = ranks.agreed(self._model, earlier.wait())
         return [self._event(row, one) for row, one in zip(earlier.rows, drawn, strict=True) if not row.ended]
 
-    def end(self, row: Row) -> None:
+    def end(self, row: ActiveRow) -> None:
         row.ended = True
         if row in self.held:
             self.held.remove(row)
@@ -235,7 +235,7 @@ class _Batch:
             rows = [row for row in rows if row is not newest]
         return _Pass(rows, decoder.advance(rows)) if rows else None
 
-    def _event(self, row: Row, drawn: list[float]) -> TokenEvent:
+    def _event(self, row: ActiveRow, drawn: list[float]) -> TokenEvent:
         request = row.request
         event = TokenEvent(request, None, prompt_scores=row.prompt_scores)
         row.prompt_scores = None

@@ -22,7 +22,7 @@ from ..generate.generator import Generator, Sampling, stop_ids_of
 from ..generate.json_grammar import JsonGrammar
 from ..generate.requests import GenerationRequest
 from ..generate.rollouts import text_of
-from ..generate.scheduler import Scheduler, context_of
+from ..generate.scheduler import BatchScheduler, context_of
 from ..model.inference import InferenceModel, Weights
 from ..model.memory import out_of_memory_means, retry_with_less
 from ..model.precision import DTYPES
@@ -61,7 +61,7 @@ class LocalWriter:
         self._batch = spec.settings.at_once
         if not (torch.cuda.is_available() or spec.settings.concurrency):
             self._batch = CPU_BATCH
-        self._scheduler: Scheduler
+        self._scheduler: BatchScheduler
         self._is_loaded = False
         self._system: str | None = None
 

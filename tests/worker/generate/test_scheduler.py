@@ -250,7 +250,7 @@ def _frequencies():
     from tuneloft.worker.engine.packed.kernels import Kernels
     from tuneloft.worker.generate.drawing import draw_once
     from tuneloft.worker.generate.requests import GenerationRequest, Sampling
-    from tuneloft.worker.generate.rows import Row
+    from tuneloft.worker.generate.rows import ActiveRow
 
     # In three blocks, the last of which is not full.
     ids, shares, count = [3, 4, 600, 1029], torch.tensor([0.4, 0.1, 0.3, 0.2]), 4000
@@ -266,7 +266,7 @@ def _frequencies():
     ]:
         # Neither neighbouring seeds nor one seed's steps may go together.
         rows = [
-            Row(GenerationRequest([1], 1, Sampling(**settings, seed=n // 50)), launched=n % 50)
+            ActiveRow(GenerationRequest([1], 1, Sampling(**settings, seed=n // 50)), launched=n % 50)
             for n in range(count)
         ]
         tokens = draw_once(logits, rows, Kernels(False))[:, 0].long()

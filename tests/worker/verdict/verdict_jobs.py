@@ -10,15 +10,15 @@ import worker_jobs
 
 
 def _when_generating(action):
-    from tuneloft.worker.generate.scheduler import Scheduler
+    from tuneloft.worker.generate.scheduler import BatchScheduler
 
-    step = Scheduler.step
+    step = BatchScheduler.step
 
     def sabotaged(self):
         action(self._arrived)
         return step(self)
 
-    Scheduler.step = sabotaged
+    BatchScheduler.step = sabotaged
 
 
 def _send(number, _):

@@ -21,7 +21,7 @@ from ...model.inference import InferenceModel
 from ...model.precision import DTYPES
 from ..generator import Generator
 from ..requests import GenerationRequest, TokenEvent
-from ..scheduler import Scheduler
+from ..scheduler import BatchScheduler
 from .choices import ChoiceWriter
 from .prompts import prompts_for
 from .served import ServedModel
@@ -49,7 +49,7 @@ class ChatSession:
         """`beside_a_job` is for a worker that has only the CPU, because another job has the device."""
         self._beside_a_job = beside_a_job
         self._loaded = InferenceModel()
-        self._scheduler: Scheduler | None = None
+        self._scheduler: BatchScheduler | None = None
         self._fitted: object = None
         # In the order of asking. The first ones are being answered.
         self._line: list[_Caller] = []
@@ -208,7 +208,7 @@ class ChatSession:
                 scheduler.cancel(choice.request)
                 self._callers.pop(choice.request, None)
 
-    def _step(self, scheduler: Scheduler) -> None:
+    def _step(self, scheduler: BatchScheduler) -> None:
         try:
             for event in scheduler.step():
                 self._callers[event.request].events.append(event)
