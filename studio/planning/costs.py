@@ -80,6 +80,12 @@ class Setup:
         return 4 if self.precision == "fp32" else 2
 
     @property
+    def fuses_kernels(self) -> bool:
+        """Compiled, or with our Triton kernels, which leave trained norms to torch."""
+        has_ours = self.engine == "tuned" and self.shape.fused and self.device.kind != "cpu"
+        return self.compile or (has_ours and self.method != "full")
+
+    @property
     def has_flash(self) -> bool:
         """Whether attention takes a shared prefix's keys without its queries, as a CPU's does too."""
         return self.device.kind == "cpu" or self.precision == "bf16"
@@ -207,7 +213,7 @@ def _also_kept(setup: Setup) -> float:
         more += 2 * (shape.query_width - shape.key_width)
         # Gemma's residual has 32 bits then.
         more += 2 * shape.hidden if shape.family == "gemma3_text" else 0
-    if not setup.compile:
+    if not setup.fuses_kernels:
         more += shape.intermediate + picked + 2 * shape.hidden
     return more
 
@@ -242,10 +248,12 @@ def _tiled_activations(setup: Setup) -> float:
     standing = (7 + shape.layers - setup.offloaded_layers) * shape.hidden
     # All that the attention half keeps, its restored input and its output.
     half = max(shape.census.kept) - 3 * shape.intermediate - shape.hidden + _also_kept(setup)
-    half -= 0 if setup.compile else shape.intermediate
+    half -= 0 if setup.fuses_kernels else shape.intermediate
     # The kernel's backward pass has a gradient of each key and value for every query head, and 32-bit sums.
     attention = ((6 if setup.has_flash else 10) * shape.query_width + 2 * shape.key_width) * tokens
-    tile = ((6 if setup.compile else 8) * shape.intermediate + 6 * shape.hidden) * min(tokens, TILE_TOKENS)
+    tile = ((6 if setup.fuses_kernels else 8) * shape.intermediate + 6 * shape.hidden) * min(
+        tokens, TILE_TOKENS
+    )
     layer = each * (half * tokens + max(attention, tile))
     return each * standing * tokens + max(layer, _head(setup) + each * 2 * shape.hidden * tokens)
 
@@ -271,7 +279,7 @@ def _head(setup: Setup) -> float:
         return (6 if setup.compile else 12) * min(logits, 2 * HEAD_LOGITS) if in_pieces else 12 * logits
     # A head that is trained, even in a few rows, needs a working copy and a gradient of its own size.
     trained_head = 8 * shape.head_weights if setup.method == "full" or setup.recipe.special_tokens else 0
-    return min(logits, HEAD_LOGITS) * (6 if setup.compile else 16) + trained_head
+    return min(logits, HEAD_LOGITS) * (6 if setup.fuses_kernels else 16) + trained_head
 
 
 def step_seconds(setup: Setup, steps: list[list[int]], sharing: Sequence[SharedRows] = ()) -> float:
@@ -286,7 +294,7 @@ def step_seconds(setup: Setup, steps: list[list[int]], sharing: Sequence[SharedR
 
     kept = sum(shape.census.kept) + shape.layers * _also_kept(setup)
     # transformers' own layers are compiled piece by piece, and pass over memory as often as uncompiled ones.
-    traffic = (3.4 if setup.compile and (shape.fused or not packed) else 8) * setup.width * kept
+    traffic = (3.4 if setup.fuses_kernels and (shape.fused or not packed) else 8) * setup.width * kept
     efficiency = _EXPERT_EFFICIENCY[bool(setup.packed_weights)] if packed and on_gpu else 1
     dense = shape.dense_weights / (_FP8_SPEED if setup.fp8 else 1)
     multiplied = dense + (shape.active_weights - shape.dense_weights) / efficiency

@@ -28,7 +28,6 @@ from .search import (
 METHOD_NAMES: dict[Method, str] = {"full": "Full tuning", "lora": "LoRA", "qlora": "QLoRA"}
 SPEED_SETTINGS = ("engine", "precision", "token_budget", "checkpointed_layers", "compile")
 _ALWAYS_COMPILED = "On the tuned path this architecture is always compiled, which its memory depends on."
-_COMPILED_FOR_FP8 = "FP8 is always compiled, which its speed depends on."
 # Smaller gains than this are not worth a note.
 _NOTABLE = 0.1
 
@@ -173,13 +172,13 @@ def _reasons(work: Work, chosen: Execution, methods: dict[Method, Execution]) ->
         compiling = "It can take minutes, but uncompiled this model's attention needs far more memory."
     elif chosen.engine == "tuned" and not shape.fused:
         compiling = _ALWAYS_COMPILED
-    elif chosen.fp8:
-        compiling = _COMPILED_FOR_FP8
     elif chosen.compile:
         wait = costs.compile_seconds(shape, chosen.engine)
         compiling = f"About {wait:.0f} s at the start, repaid in speed or memory."
     elif shape.expert_weights:
         compiling = "For a mixture of experts it takes minutes, and has not been seen to make a step faster."
+    elif chosen.engine == "tuned" and chosen.method != "full":
+        compiling = "Our own Triton kernels are as fast, and ready sooner."
     else:
         compiling = "The run is too short to repay it."
 
@@ -244,8 +243,9 @@ def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
             Note(text=f"The token budget is raised to the longest row, {work.longest_row:,} tokens.")
         )
     if work.recipe.compile is not None and work.recipe.compile != chosen.compile:
-        always = _COMPILED_FOR_FP8 if chosen.fp8 else _ALWAYS_COMPILED
-        notes.append(Note(text=always if chosen.compile else "The compile setting applies only on a GPU."))
+        notes.append(
+            Note(text=_ALWAYS_COMPILED if chosen.compile else "The compile setting applies only on a GPU.")
+        )
     if chosen.method == "qlora" and work.shape.family in DELTA_RULE_FAMILIES:
         text = (
             "Unsloth advises against 4 bits for Qwen3.5, which loses more accuracy in them than other "

@@ -231,8 +231,7 @@ def _starts(
             repeated_tokens=room_for_repeats(work.sample_sharing, budget) if shares else 0,
             fp8=fp8,
         )
-        # Uncompiled, rounding to 8 bits takes longer than it saves.
-        for compiled in ([True] if fp8 else _compiling(work, packed))
+        for compiled in _compiling(work, packed)
         for budget in _budgets(work)
     ]
 

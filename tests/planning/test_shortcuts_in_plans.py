@@ -87,7 +87,7 @@ def test_fp8_is_offered_and_never_chosen():
 
     assert not usual.execution.fp8
     assert note_with("FP8 would make steps", usual).fix == {"fp8": True}
-    assert asked.execution.fp8 and asked.execution.compile
+    assert asked.execution.fp8
     assert asked.execution.memory["FP8 copies"] == 2 * LLAMA_8B.dense_weights
     assert asked.execution.step_seconds < usual.execution.step_seconds / 1.2
     assert not note_with("FP8", make_plan(work("rtx-3060")))

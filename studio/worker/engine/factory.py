@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil
 from typing import Any
 
@@ -23,7 +23,7 @@ from ..reporting import tell
 from ..train.trainer import EngineTrainer
 from . import check, shortcut_checks
 from .interface import Engine, MemoryLimits, TokenRow, why_unsuitable
-from .packed.engine import PackedEngine, Workload
+from .packed.engine import PackedEngine, Workload, kernels_for
 from .padded import PaddedEngine
 
 # Graphs are captured for the sizes of this many steps; later ones are padded to those.
@@ -45,6 +45,9 @@ class EngineFactory:
         self._lengths = full_lengths(self._recipe, self._task.name, inputs.train.lengths)
         self.longest_row = int(max(self._lengths.max(), inputs.held_out.lengths.max(initial=0)))
         self._shares_prefixes, self._in_fp8 = self._plan.execution.shares_prefixes, self._plan.execution.fp8
+        execution = self._plan.execution
+        is_fused = self._model.config.get_text_config().model_type in FUSED_FAMILIES
+        self._in_triton = is_fused and self._plan.device.kind != "cpu" and not execution.compile
         self._why_unshared: str | None = None
 
     @property
@@ -67,6 +70,14 @@ class EngineFactory:
 
     def tuned(self, limits: MemoryLimits) -> tuple[Engine, str]:
         """A shortcut that fails its check is left out for the rest of the run, which is told why."""
+        if self._in_triton:
+            config, run = self._model.config.get_text_config(), partial(kernels_for, False, True)
+            _, failure = _attempt(
+                lambda: shortcut_checks.check_kernels(config, self._model.device, self._dtype, run())
+            )
+            if failure:
+                self._in_triton = False
+                self._warn(f"Our Triton kernels are not used, and torch's slower ones are: {failure}.")
         built = None
         if self._shares_prefixes:
             built, self._why_unshared = _attempt(lambda: self._checked(limits))
@@ -139,7 +150,9 @@ class EngineFactory:
     def _checked_in_fp8(
         self, limits: MemoryLimits, expected: shortcut_checks.Outcome
     ) -> tuple[PackedEngine, float]:
-        shortcut_checks.check_fp8_products(self._model.device, self._dtype)
+        shortcut_checks.check_fp8_products(
+            self._model.device, self._dtype, kernels_for(False, self._in_triton)
+        )
         workload = replace(self._workload(limits), fp8=True)
         engine = PackedEngine(self._model, self._dtype, limits, workload, self._trainer.loss_scale)
         return engine, shortcut_checks.check_fp8(engine, self._model, self._check_rows(limits), expected)
@@ -162,6 +175,7 @@ class EngineFactory:
             seed=self._recipe.seed + ranks.own(),
             compile=execution.compile,
             sharing=sharing[:1] if one_size else sharing,
+            triton=self._in_triton,
         )
 
     @cached_property

@@ -1,4 +1,4 @@
-"""What the start-up check adds for shared prefixes and for FP8."""
+"""What the start-up check adds for our Triton kernels, for shared prefixes and for FP8."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,11 +9,14 @@ from torch import Tensor
 
 from .check import LOSS_SCALE, adapters_in_play, sample_gradients
 from .interface import TokenRow, UnsuitableError
-from .packed import attention, fp8
+from .packed import attention, fp8, kernels
 from .packed.engine import PackedEngine
+from .packed.fused import GATES
 from .packed.packing import pack
 from .packed.shared_keys import SharedKeys
 
+# Beside torch's functions, which in 16 bits round after every operation.
+KERNEL_TOLERANCE = 0.02
 # Rounding to 8 bits moves one product by about 4%.
 FP8_PRODUCT_TOLERANCE = 0.06
 FP8_LOSS_TOLERANCE = 0.05
@@ -24,6 +27,54 @@ FP8_LEAST_COSINE = 0.4
 class Outcome(NamedTuple):
     loss: float
     gradients: Tensor
+
+
+def check_kernels(config: Any, device: torch.device, dtype: torch.dtype, run: kernels.Kernels) -> None:
+    """Each against torch's own, with its gradients. At the model's sizes, so that few are compiled twice."""
+    generator, tokens = torch.Generator(device).manual_seed(0), 5
+
+    def random(*shape: int, trained: bool = True) -> Tensor:
+        return torch.randn(*shape, device=device, dtype=dtype, generator=generator).requires_grad_(trained)
+
+    def keys(*shape: int) -> Tensor:
+        return torch.randint(-(2**31), 2**31, shape, device=device, dtype=torch.int32, generator=generator)
+
+    hidden, inner, vocabulary = config.hidden_size, config.intermediate_size, config.vocab_size
+    width = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+    half = int(width * config.rope_parameters.get("partial_rotary_factor", 1)) // 2
+    heads = [
+        random(tokens, count, width) for count in (config.num_attention_heads, config.num_key_value_heads)
+    ]
+    turning = [*heads, *(random(tokens, 1, half, trained=False).float() for _ in range(2))]
+    gemma, targets = config.model_type == "gemma3_text", keys(tokens).long() % vocabulary
+    style, head_norms = (1e-6, float(gemma)), (random(width, trained=False), random(width, trained=False))
+    norming = [random(hidden, trained=False), *style, dtype]
+    rotation = kernels.norm_and_rotate if config.model_type in ("qwen3", "gemma3_text") else kernels.rotate
+    calls: dict[Any, list[Any]] = {
+        kernels.add_and_norm: [random(tokens, hidden), random(tokens, hidden), *norming],
+        rotation: turning if rotation is kernels.rotate else [*turning, head_norms, *style],
+        GATES["gelu_pytorch_tanh" if gemma else "silu"]: [random(tokens, inner), random(tokens, inner)],
+        kernels.log_probabilities: [random(tokens, vocabulary), targets, 0.7],
+        kernels.drop: [
+            random(tokens, hidden, trained=False),
+            keys(tokens, 1),
+            keys(hidden),
+            torch.tensor(0.3, device=device),
+        ],
+    }
+    for function, arguments in calls.items():
+        if not kernel_error(run, function, arguments) < KERNEL_TOLERANCE:
+            raise UnsuitableError(f"the one for {function.__name__} miscomputes on this card")
+
+
+def kernel_error(run: kernels.Kernels, function: Any, arguments: Sequence[Any]) -> float:
+    """The largest among its outputs and its gradients. A NaN is larger than any."""
+    inputs, results = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad], []
+    for result in run(function, *arguments), function(*arguments):
+        outputs = result if isinstance(result, tuple) else (result,)
+        slopes = [torch.arange(y.numel(), device=y.device).cos().to(y.dtype).view_as(y) for y in outputs]
+        results.append([*outputs, *(torch.autograd.grad(outputs, inputs, slopes) if inputs else ())])
+    return float(np.max([_apart(found, expected) for found, expected in zip(*results, strict=True)]))
 
 
 def with_shared_prefixes(rows: Sequence[TokenRow]) -> list[TokenRow]:
@@ -71,7 +122,7 @@ def check_shared_attention(model: Any, dtype: torch.dtype) -> None:
                 raise UnsuitableError("the attention kernel miscomputes rows that share a prefix")
 
 
-def check_fp8_products(device: torch.device, dtype: torch.dtype) -> None:
+def check_fp8_products(device: torch.device, dtype: torch.dtype, run: kernels.Kernels) -> None:
     """On rows and columns of very different sizes, so that a misplaced scale shows."""
     generator = torch.Generator(device).manual_seed(0)
 
@@ -82,8 +133,8 @@ def check_fp8_products(device: torch.device, dtype: torch.dtype) -> None:
     weight, x, dy = uneven(256, 512), uneven(128, 512), uneven(128, 256)
     matrix = fp8.Fp8Matrix(weight, dtype)
     pairs = (
-        (matrix.forward(fp8.round_rows(x)), x @ weight.T),
-        (matrix.backward(fp8.round_rows(dy)), dy @ weight),
+        (matrix.forward(run(fp8.round_rows, x)), x @ weight.T),
+        (matrix.backward(run(fp8.round_rows, dy)), dy @ weight),
     )
     for found, expected in pairs:
         if not (error := _apart(found, expected)) < FP8_PRODUCT_TOLERANCE:

@@ -232,14 +232,11 @@ def _emulate_fp8():
 
 
 def _let_any_device_have_fp8():
-    import torch
-
     from tuneloft.planning import planner, search
 
     _emulate_fp8()
     if not ON_GPU:
         planner.obstacle_to_fp8 = search.obstacle_to_fp8 = lambda *_: None
-        torch.compile = lambda function, **_: function
 
 
 def _reverse_fp8_gradients():

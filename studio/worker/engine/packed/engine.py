@@ -36,6 +36,17 @@ class Workload:
     # To compute shared prefixes once: some steps, as this rank will meet them.
     sharing: Sequence[SharedRows] = ()
     fp8: bool = False
+    # Our own kernels, in place of compiling.
+    triton: bool = False
+
+
+def kernels_for(compiled: bool, triton: bool, fp8: bool = False) -> kernels.Kernels:
+    if not triton:
+        return kernels.Kernels(compiled, fp8)
+    # Triton is not installed everywhere that a CPU trains.
+    from .layer_kernels import LayerKernels
+
+    return LayerKernels(fp8)
 
 
 class PackedEngine:
@@ -53,7 +64,7 @@ class PackedEngine:
         self._trains_embedding = any(weight.requires_grad for weight in self._embedding.parameters())
         config = model.config.get_text_config()
         self._head_tokens = max(2, HEAD_LOGITS // config.vocab_size)
-        run = kernels.Kernels(workload.compile, workload.fp8)
+        run = kernels_for(workload.compile, workload.triton, workload.fp8)
         self._head = Head(model, dtype, run)
         self._gradients = Gradients(model, dtype)
 

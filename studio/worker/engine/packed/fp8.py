@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-LARGEST = 448.0
+DTYPE, LARGEST = torch.float8_e4m3fn, 448.0
 # The kernel wants widths that are multiples of 16. Narrow matrices are gates, which gain nothing.
 _GRAIN, _NARROWEST = 16, 64
 
@@ -15,7 +15,7 @@ Rounded = tuple[Tensor, Tensor]
 
 def round_rows(x: Tensor) -> Rounded:
     scales = x.abs().amax(1, keepdim=True).float().clamp_min(1e-12) / LARGEST
-    return (x / scales).to(torch.float8_e4m3fn), scales
+    return (x / scales).to(DTYPE), scales
 
 
 def suits(linear: Any) -> bool:
