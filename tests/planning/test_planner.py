@@ -148,8 +148,10 @@ def test_the_reason_for_lora_says_when_qlora_would_be_quicker():
 
 
 def test_compiling_is_chosen_only_when_it_repays_itself():
-    assert make_plan(work()).execution.compile
-    assert not make_plan(work(max_steps=5)).execution.compile
+    assert make_plan(work(method="full", shape=SMALL, epochs=20)).execution.compile
+    # Our own kernels serve an adapter.
+    assert not make_plan(work()).execution.compile
+    assert not make_plan(work(method="full", shape=SMALL, max_steps=5)).execution.compile
 
 
 def test_the_stock_path_too_compiles_only_for_a_long_run():
