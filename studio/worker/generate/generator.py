@@ -127,7 +127,7 @@ class Generator:
             self._tell_why_plain(reason)
             return None
         if against_triton:
-            self._tell(f"Decoding uses torch's slower kernels. With Triton's, {against_triton}.")
+            self._tell(f"Decoding in Triton is not used: {against_triton}. torch's kernels are slower.")
         return Kernels(False)
 
     def _obstacle(self, kernels: Callable[[], Kernels]) -> str | None:
@@ -153,6 +153,9 @@ class Generator:
 
 
 def _triton_kernels() -> Kernels:
+    # On older cards, Triton's attention gets no tensor cores and spills its registers.
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise UnsuitableError("it needs an Ampere GPU or a newer one")
     # Triton is not installed everywhere that a CPU trains.
     from .triton_kernels import TritonKernels
 

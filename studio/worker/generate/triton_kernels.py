@@ -1,4 +1,4 @@
-"""Decoding's work between the products, in one Triton kernel for each function of torch's that it replaces.
+"""Decoding's work between the products, in Triton: the layers' kernels, and its own for the cache and draws.
 
 Each compiles in about a second, once for a model's sizes. torch's compiler would take longer than a verdict.
 """
@@ -7,15 +7,13 @@ Each compiles in about a second, once for a model's sizes. torch's compiler woul
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..engine.packed import kernels
+from ..engine.packed import kernels, layer_kernels
 from . import drawing, paged_cache, triton_attention
 
 
@@ -25,56 +23,6 @@ class TritonKernels(kernels.Kernels):
 
     def over(self, tokens: int, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         return REPLACEMENTS.get(function, function)(*arguments, **options)
-
-
-def add_and_norm(
-    residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, offset: float, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    total = residual if update is None else residual.new_empty(residual.shape)
-    normed, width = residual.new_empty(residual.shape, dtype=dtype), residual.shape[1]
-    _add_and_norm[(len(residual),)](
-        *(
-            residual,
-            update,
-            weight,
-            total,
-            normed,
-            residual.stride(0),
-            0 if update is None else update.stride(0),
-        ),
-        *(epsilon, offset, width, triton.next_power_of_2(width)),
-        num_warps=8,
-    )
-    return total, normed
-
-
-def norm(x: Tensor, *rest: Any) -> Tensor:
-    return add_and_norm(x, None, *rest)[1]
-
-
-def norm_and_rotate(
-    query: Tensor,
-    key: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    weights: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
-    epsilon: float = 0.0,
-    offset: float = 0.0,
-) -> tuple[Tensor, Tensor]:
-    (tokens, heads, width), turned = query.shape, (query.new_empty(query.shape), key.new_empty(key.shape))
-    _rotate[(tokens, heads + key.shape[1])](
-        *(query, key, *turned, *weights, cos, sin, query.stride(0), key.stride(0), epsilon, offset),
-        *(heads, key.shape[1], width, cos.shape[-1], triton.next_power_of_2(width)),
-        num_warps=1,
-    )
-    return turned
-
-
-def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
-    result, width = gate.new_empty(gate.shape), gate.shape[1]
-    grid = len(gate), triton.cdiv(width, 1024)
-    _gate[grid](gate, up, result, gate.stride(0), up.stride(0), gelu, width, 1024)
-    return result
 
 
 def block_log_sums(logits: Tensor, factors: Tensor) -> Tensor:
@@ -96,12 +44,7 @@ def recur_in_seats(seats: Tensor, states: Tensor, *inputs: Tensor) -> Tensor:
 
 
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
-    kernels.add_and_norm: add_and_norm,
-    kernels.norm: norm,
-    kernels.rotate: norm_and_rotate,
-    kernels.norm_and_rotate: norm_and_rotate,
-    kernels.silu_gate: partial(gated, gelu=False),
-    kernels.gelu_gate: partial(gated, gelu=True),
+    **layer_kernels.REPLACEMENTS,
     drawing.block_log_sums: block_log_sums,
     paged_cache.attend_to_pages: triton_attention.attend_to_pages,
     paged_cache.recur_in_seats: recur_in_seats,
@@ -109,64 +52,6 @@ REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
 
 
 # fmt: off
-@triton.jit
-def _add_and_norm(
-    residual, update, weight, total, normed, residual_stride, update_stride, epsilon, offset,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    factors = tl.load(weight + columns, inside).to(tl.float32) + offset
-    x = tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
-    if update is not None:
-        x += tl.load(update + row * update_stride + columns, inside, 0.0).to(tl.float32)
-        tl.store(total + row * WIDTH + columns, x, inside)
-    tl.store(normed + row * WIDTH + columns, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * factors, inside)
-
-
-@triton.jit
-def _rotate(
-    query, key, turned_query, turned_key, query_weight, key_weight, cos, sin, query_stride, key_stride,
-    epsilon, offset, HEADS: tl.constexpr, KEY_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
-):
-    token, head, weight = tl.program_id(0).to(tl.int64), tl.program_id(1), query_weight
-    if head < HEADS:
-        source = query + token * query_stride + head * WIDTH
-        target = turned_query + (token * HEADS + head) * WIDTH
-    else:
-        source = key + token * key_stride + (head - HEADS) * WIDTH
-        target = turned_key + (token * KEY_HEADS + head - HEADS) * WIDTH
-    columns = tl.arange(0, BLOCK)
-    inside, turns = columns < WIDTH, columns < 2 * HALF
-    partners = (columns + HALF) % (2 * HALF)
-    x = tl.load(source + columns, inside, 0.0).to(tl.float32)
-    partner = tl.load(source + partners).to(tl.float32)
-    if query_weight is not None:
-        if head >= HEADS:
-            weight = key_weight
-        scale = tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon)
-        x *= scale * (tl.load(weight + columns, inside).to(tl.float32) + offset)
-        partner *= scale * (tl.load(weight + partners).to(tl.float32) + offset)
-    angles = token * HALF + columns % HALF
-    partner = tl.where(columns < HALF, -partner, partner)
-    turned = x * tl.load(cos + angles) + partner * tl.load(sin + angles)
-    tl.store(target + columns, tl.where(turns, turned, x), inside)
-
-
-@triton.jit
-def _gate(
-    gate, up, result, gate_stride, up_stride, GELU: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    x = tl.load(gate + row * gate_stride + columns, inside, 0.0).to(tl.float32)
-    y = tl.load(up + row * up_stride + columns, inside, 0.0).to(tl.float32)
-    # (1 + tanh(z)) / 2 is sigmoid(2z).
-    inner = 1.5957691216 * (x + 0.044715 * x * x * x) if GELU else x
-    tl.store(result + row * WIDTH + columns, x * tl.sigmoid(inner) * y, inside)
-
-
 @triton.jit
 def _block_log_sums(logits, factors, sums, factor_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)

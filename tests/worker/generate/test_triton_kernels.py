@@ -23,7 +23,7 @@ def run_here(part, **variables):
 def test_each_kernel_gives_what_the_function_that_it_replaces_does():
     errors = run_here("compare", **({} if ON_GPU else {"TRITON_INTERPRET": "1"}))
 
-    assert len(errors) == 15
+    assert len(errors) == 9
     assert all(float(error) < (0.01 if ON_GPU else 1e-5) for error in errors.values()), errors
 
 
@@ -32,7 +32,7 @@ def test_each_kernel_gives_what_the_function_that_it_replaces_does():
 def test_each_kernel_compiles_for_an_h100_within_any_card_s_shared_memory(tmp_path):
     needs = run_here("90", TRITON_CACHE_DIR=str(tmp_path))
 
-    assert len(needs) == 15
+    assert len(needs) == 9
     assert max(map(int, needs.values())) <= 64 * 1024
 
 
@@ -40,7 +40,6 @@ def cases(device, dtype):
     """Each one's name, function and arguments. Inputs are parts of wider rows, as joined layers give them."""
     import torch
 
-    from tuneloft.worker.engine.packed import kernels
     from tuneloft.worker.generate import drawing, paged_cache
 
     torch.manual_seed(0)
@@ -52,14 +51,6 @@ def cases(device, dtype):
         size = torch.Size(shape).numel()
         return random(rows, size + 32)[:, 16 : 16 + size].unflatten(1, shape)
 
-    yield "add", kernels.add_and_norm, (random(3, 96), part(3, 96), random(96), 1e-5, 0.0, dtype)
-    yield "norm", kernels.norm, (part(3, 96), random(96), 1e-5, 1.0, torch.float32)
-    heads, angles = (part(3, 4, 96), part(3, 2, 96)), random(3, 1, 48, dtype=torch.float32)
-    yield "partial rotation", kernels.rotate, (*heads, angles[..., :24].cos(), angles[..., :24].sin())
-    norms = (random(96), random(96)), 1e-6, 1.0
-    yield "normed rotation", kernels.norm_and_rotate, (*heads, angles.cos(), angles.sin(), *norms)
-    yield "silu", kernels.silu_gate, (part(2, 1104), part(2, 1104))
-    yield "gelu", kernels.gelu_gate, (part(2, 1104), part(2, 1104))
     logits = random(2, 1100, dtype=torch.float32)
     logits[0, :600] = -torch.inf
     yield "sums", drawing.block_log_sums, (logits, logits.new_tensor([[0.5, 0], [3.0, 0]])[:, :1])
@@ -99,8 +90,7 @@ def compare():
 
     def outcome(function, arguments):
         """With the arguments, some of which are written to."""
-        results = function(*arguments)
-        tensors = [*(results if isinstance(results, tuple) else [results]), *arguments]
+        tensors = [function(*arguments), *arguments]
         return [x.double().clamp(min=-99) for x in tensors if torch.is_tensor(x)]
 
     for (name, function, theirs), (_, _, ours) in zip(list(cases(*setting)), cases(*setting), strict=True):
