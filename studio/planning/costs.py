@@ -11,7 +11,7 @@ from ..recipe import Method, Parallelism, Precision, Recipe, Sampler
 from ..tasks import TASKS, TaskName
 from ..units import GIB
 from .cards import link_speed, speed_of
-from .prefixes import SharedRows
+from .prefixes import MOST_REPEATS, SharedRows
 from .steps import round_up, split_packed, split_padded
 
 # The driver's context, kernels and graphs, which torch's allocator does not count; on a CPU, the libraries.
@@ -66,6 +66,7 @@ class Setup:
     sampled_tokens: int = 0
     # The tokens of shared prefixes that a batch has room for. 0 where nothing is shared.
     repeated_tokens: int = 0
+    repeats_per_token: int = MOST_REPEATS
     fp8: bool = False
     tiled: bool = False
     offloaded_layers: int = 0

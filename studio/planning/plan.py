@@ -43,6 +43,8 @@ class Execution(BaseModel):
     # Rows of a step that start alike compute that start once, which is expected to save this share of tokens.
     shares_prefixes: bool = False
     saved_share: float = 0.0
+    # A batch holds at most so many shared tokens for each of its budget.
+    repeats_per_token: int = 0
     fp8: bool = False
     # For long rows: the MLP works in tiles, and this many layers' inputs wait in RAM.
     tiled: bool = False

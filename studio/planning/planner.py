@@ -124,6 +124,7 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
         sampler=setup.sampler,
         shares_prefixes=bool(setup.repeated_tokens),
         saved_share=saved,
+        repeats_per_token=setup.repeats_per_token if setup.repeated_tokens else 0,
         fp8=setup.fp8,
         tiled=setup.tiled,
         offloaded_layers=setup.offloaded_layers,
@@ -274,7 +275,7 @@ def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
 
 
 def _prefix_notes(work: Work, chosen: Execution) -> Iterator[Note]:
-    if chosen.shares_prefixes:
+    if chosen.saved_share:
         text = (
             "Rows of a step that start alike compute that start once, which saves about "
             f"{chosen.saved_share:.0%} of the tokens and gives the same gradient."
@@ -284,6 +285,7 @@ def _prefix_notes(work: Work, chosen: Execution) -> Iterator[Note]:
         yield Note(text=text)
     elif work.repeated_share > 2 * _NOTABLE:
         why = "only the tuned path shares them" if chosen.engine == "stock" else "sharing would be no faster"
+        why = "there is memory for only one row at a time" if chosen.shares_prefixes else why
         why = obstacle_to_sharing({"model_type": work.shape.family}) or why
         yield Note(
             text=f"{work.repeated_share:.0%} of the tokens are prefixes that rows have in common. Each row "

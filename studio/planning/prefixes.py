@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from ..data.tokens.token_file import TokenFile
 from .steps import Steps, round_up
 
-# Attention still reads a shared token once for each row. This bounds the memory that it takes to do so.
-MOST_REPEATS_PER_TOKEN = 32
+# Attention still reads a shared token once for each row. To bound the memory that this takes, a batch holds
+# so many repeats for each token of its budget. The planner chooses.
+FEWEST_REPEATS, *_, MOST_REPEATS = REPEATS = (1, 8, 32)
 # One more batch takes about as long as this many tokens.
 _BATCH_TOKENS = 256
 
@@ -90,10 +91,10 @@ class SharedRows:
         return SharedRows(self.places[start:end], self.lengths[start:end], [0, *self.shared[start + 1 : end]])
 
 
-def room_for_repeats(steps: Sequence[SharedRows], budget: int) -> int:
+def room_for_repeats(steps: Sequence[SharedRows], budget: int, per_token: int = MOST_REPEATS) -> int:
     """How many repeated tokens a batch must be able to hold, if these steps are like the rest."""
     most = max(step.repeated * min(1, budget / max(1, step.computed)) for step in steps)
-    return round_up(min(ceil(1.1 * most) + 1, MOST_REPEATS_PER_TOKEN * budget))
+    return round_up(min(ceil(1.1 * most) + 1, per_token * budget))
 
 
 def _common_length(one: NDArray[Any], other: NDArray[Any]) -> int:

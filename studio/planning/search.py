@@ -16,7 +16,7 @@ from ..units import GIB
 from . import costs
 from .costs import Setup
 from .learning import batch_size_for, total_steps_for
-from .prefixes import SharedRows, room_for_repeats
+from .prefixes import REPEATS, SharedRows, room_for_repeats
 from .steps import Lengths, Steps, round_up, share_out, steps_for
 
 # Left free, for the estimate's error and for what else uses the device.
@@ -193,23 +193,28 @@ def obstacle_to_fp8(work: Work, method: Method, packed: bool) -> str | None:
 def _fastest(work: Work, method: Method, parallelism: Parallelism | None) -> Setup:
     recipe = work.recipe
     packed = recipe.engine == "auto" and not work.obstacle_to_tuning and parallelism != "fsdp"
-    if recipe.fp8 and not obstacle_to_fp8(work, method, packed):
-        setup = _fastest_of(work, _starts(work, method, parallelism, packed, fp8=True))
-        if work.fits(setup):
-            return setup
     starts = _starts(work, method, parallelism, packed)
-    setup = _fastest_of(work, starts)
+    # Each way is only tried where none before it fits.
+    ways = [starts]
+    if recipe.fp8 and not obstacle_to_fp8(work, method, packed):
+        ways.insert(0, [replace(start, fp8=True) for start in starts])
     wanted = recipe.checkpointed_layers
     may_tile = costs.is_long(work.longest_row) and (wanted is None or wanted >= work.shape.layers)
-    if work.fits(setup) or not (packed and work.shape.fused and may_tile):
-        return setup
-    least = [start for start in starts if start.token_budget == setup.token_budget]
-    return _fastest_of(work, [replace(start, tiled=True) for start in least])
+    if packed and work.shape.fused and may_tile:
+        least = starts[0].token_budget
+        ways.append([replace(start, tiled=True) for start in starts if start.token_budget == least])
+    for way in ways:
+        if work.fits(setup := _fastest_of(work, way)):
+            break
+    return setup
 
 
-def _starts(
-    work: Work, method: Method, parallelism: Parallelism | None, packed: bool, fp8: bool = False
-) -> list[Setup]:
+def _rooms(work: Work, budget: int, shares: bool) -> dict[int, int]:
+    """The repeated tokens that a batch might have room for, each with the highest limit that gives it."""
+    return {room_for_repeats(work.sample_sharing, budget, limit) if shares else 0: limit for limit in REPEATS}
+
+
+def _starts(work: Work, method: Method, parallelism: Parallelism | None, packed: bool) -> list[Setup]:
     recipe, shares = work.recipe, packed and work.is_worth_sharing
     sampler, _ = choose_sampler(recipe, work.shape, work.device, method, work.has_vllm)
     return [
@@ -228,11 +233,12 @@ def _starts(
             parallelism=parallelism,
             sampler=sampler if TASKS[work.task].writes_answers else None,
             sampled_tokens=work.steps.most_rows * work.longest_row // recipe.world_size,
-            repeated_tokens=room_for_repeats(work.sample_sharing, budget) if shares else 0,
-            fp8=fp8,
+            repeated_tokens=room,
+            repeats_per_token=limit,
         )
         for compiled in _compiling(work, packed)
         for budget in _budgets(work)
+        for room, limit in _rooms(work, budget, shares).items()
     ]
 
 

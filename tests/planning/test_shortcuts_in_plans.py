@@ -58,6 +58,18 @@ def test_the_plan_counts_what_a_system_prompt_saves(tmp_path):
     assert plan.execution.peak_bytes < apart.execution.peak_bytes
 
 
+def test_fewer_rows_share_at_a_time_where_memory_is_short(tmp_path):
+    ample, short = (
+        make_plan(with_prefix(tmp_path, 2000, method="qlora", memory_limit_gb=limit)).execution
+        for limit in (40, 11)
+    )
+
+    assert short.fits
+    assert (ample.repeats_per_token, ample.saved_share) == (32, pytest.approx(15 * 2000 / (16 * 2030)))
+    assert short.repeats_per_token < 32
+    assert 0.4 < short.saved_share < ample.saved_share
+
+
 def test_rows_with_little_in_common_are_not_shared(tmp_path):
     plan = make_plan(with_prefix(tmp_path, 1))
 

@@ -14,7 +14,7 @@ from ...hardware.processor import cpu
 from ...models.packing import FUSED_FAMILIES
 from ...planning.costs import is_long, layers_that_ram_holds, optimizer_bytes
 from ...planning.plan import Note
-from ...planning.prefixes import SharedRows
+from ...planning.prefixes import FEWEST_REPEATS, SharedRows
 from ...planning.steps import full_lengths, share_out
 from ..distributed import ranks
 from ..model.memory import Result, free_memory
@@ -54,7 +54,8 @@ class EngineFactory:
     def planned(self) -> MemoryLimits:
         chosen = self._plan.execution
         return MemoryLimits(
-            chosen.token_budget, chosen.checkpointed_layers, chosen.tiled, chosen.offloaded_layers
+            *(chosen.token_budget, chosen.checkpointed_layers, chosen.tiled, chosen.offloaded_layers),
+            repeats_per_token=chosen.repeats_per_token,
         )
 
     @property
@@ -66,7 +67,7 @@ class EngineFactory:
         if tiled:
             each = self.longest_row * config.hidden_size * self._dtype.itemsize * self._recipe.processes
             offloaded = max(offloaded, layers_that_ram_holds(device, cpu().free_bytes, each, layers))
-        return MemoryLimits(self.longest_row, layers, tiled, offloaded)
+        return MemoryLimits(self.longest_row, layers, tiled, offloaded, FEWEST_REPEATS)
 
     def tuned(self, limits: MemoryLimits) -> tuple[Engine, str]:
         """A shortcut that fails its check is left out for the rest of the run, which is told why."""
@@ -148,7 +149,7 @@ class EngineFactory:
         )
 
     def _checked_in_fp8(
-        self, limits: MemoryLimits, expected: shortcut_checks.Outcome
+        self, limits: MemoryLimits, expected: shortcut_checks.LossAndGradients
     ) -> tuple[PackedEngine, float]:
         shortcut_checks.check_fp8_products(
             self._model.device, self._dtype, kernels_for(False, self._in_triton)

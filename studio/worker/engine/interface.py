@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ...planning.prefixes import MOST_REPEATS
+
 IGNORED = -100
 
 # cuDNN plans its attention afresh for each new length, which takes longer than a token or a small batch.
@@ -52,6 +54,8 @@ class MemoryLimits:
     # For long rows on the fused layers: the MLP works in tiles, and some layers' inputs wait in RAM.
     tiled: bool = False
     offloaded_layers: int = 0
+    # Where prefixes are shared, a batch holds at most so many of their tokens for each of its budget.
+    repeats_per_token: int = MOST_REPEATS
 
 
 class Engine(Protocol):

@@ -24,7 +24,7 @@ FP8_LOSS_TOLERANCE = 0.05
 FP8_LEAST_COSINE = 0.4
 
 
-class Outcome(NamedTuple):
+class LossAndGradients(NamedTuple):
     loss: float
     gradients: Tensor
 
@@ -141,15 +141,17 @@ def check_fp8_products(device: torch.device, dtype: torch.dtype, run: kernels.Ke
             raise UnsuitableError(f"a product in 8 bits is {error:.0%} from the same in 16")
 
 
-def outcome_of(engine: PackedEngine, model: Any, rows: Sequence[TokenRow]) -> Outcome:
+def outcome_of(engine: PackedEngine, model: Any, rows: Sequence[TokenRow]) -> LossAndGradients:
     trained, scale = sum(row.trained for row in rows), torch.tensor(LOSS_SCALE, device=model.device)
     with adapters_in_play(model):
-        outcome = Outcome(engine.differentiate(rows, trained, scale).item(), sample_gradients(model))
+        outcome = LossAndGradients(engine.differentiate(rows, trained, scale).item(), sample_gradients(model))
     model.zero_grad()
     return outcome
 
 
-def check_fp8(engine: PackedEngine, model: Any, rows: Sequence[TokenRow], expected: Outcome) -> float:
+def check_fp8(
+    engine: PackedEngine, model: Any, rows: Sequence[TokenRow], expected: LossAndGradients
+) -> float:
     """Against the same layers in 16 bits, which have passed their own check. Gives how far the loss moved."""
     found = outcome_of(engine, model, rows)
     moved = abs(found.loss - expected.loss) / max(expected.loss, 1.0)

@@ -92,6 +92,9 @@ class EngineSupervisor:
             more = min(layers, limits.checkpointed_layers + max(1, layers // 4)) if self._tuned else layers
             self._limits = replace(limits, checkpointed_layers=more)
             change = f"{more} of {layers} layers recomputed"
+        elif self._tuned and limits.repeats_per_token > floor.repeats_per_token:
+            self._limits = replace(limits, repeats_per_token=floor.repeats_per_token)
+            change = "fewer rows sharing a prefix at a time"
         elif self._tuned and floor.tiled and not limits.tiled:
             self._limits, change = replace(limits, tiled=True), "the MLP in tiles"
         elif self._tuned and limits.offloaded_layers < floor.offloaded_layers:

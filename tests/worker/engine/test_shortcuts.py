@@ -1,6 +1,6 @@
 """Shared prefixes and tiles leave the gradient as it was, FP8 nearly so, and the check catches faults."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
@@ -101,6 +101,18 @@ def test_a_run_says_what_sharing_saved_and_goes_without_it_if_the_check_fails(tm
     assert faulty.curve() == pytest.approx(shared.curve(), rel=CLOSE)
 
 
+def test_out_of_memory_every_way_to_need_less_is_tried_in_turn(tmp_path):
+    tried = in_one_process(_limits_tried, tmp_path)
+
+    assert tried == [
+        (3000, 4, False, 0, 32),
+        (3000, 4, False, 0, 1),
+        (3000, 4, True, 0, 1),
+        (3000, 4, True, 1, 1),
+        (3000, 4, True, 2, 1),
+    ]
+
+
 def test_the_kernels_check_catches_a_prefix_that_gets_only_one_rows_gradient():
     assert "miscomputes rows that share a prefix" in in_process(_refusal_of_a_lost_gradient)
 
@@ -187,17 +199,37 @@ def _whole_rows_error(window):
     return (found - expected).abs().max().item()
 
 
+def _limits_tried(folder):
+    import torch
+
+    from tuneloft.errors import TuneloftError
+    from tuneloft.protocol.job_folder import JobFolder
+    from tuneloft.worker.engine.interface import MemoryLimits
+    from tuneloft.worker.engine.supervisor import EngineSupervisor
+
+    tried = []
+
+    def build(limits):
+        tried.append(astuple(limits))
+        raise torch.OutOfMemoryError
+
+    limits, floor = MemoryLimits(3000, 4), MemoryLimits(3000, 4, True, 2, 1)
+    with pytest.raises(TuneloftError, match="Out of memory even with one row"):
+        EngineSupervisor(JobFolder(folder), limits, floor, build, None, False).run(print)
+    return tried
+
+
 def _restart_positions():
     """As if a row began where its own tokens do. Attention's kernel is still right."""
-    from tuneloft.worker.engine.packed import engine
+    from tuneloft.worker.engine.packed import engine as packed
 
-    pack = engine.pack
+    pack = packed.pack
 
     def restarting(*arguments):
         batch = pack(*arguments)
         return replace(batch, positions=np.concatenate([np.arange(n) for n in np.diff(batch.bounds)]))
 
-    engine.pack = restarting
+    packed.pack = restarting
 
 
 def _refusal_of_a_lost_gradient():

@@ -80,7 +80,9 @@ class PackedEngine:
         blank = torch.zeros(largest, config.hidden_size, dtype=dtype, device=self._device)
         # Graphs hold on to their memory, and a long row keeps the GPU busy without them.
         kind = ReplayedPasses if self._device.type == "cuda" and not limits.tiled else Passes
-        self._most_repeated = room_for_repeats(workload.sharing, self._budget) if workload.sharing else 0
+        self._most_repeated = 0
+        if workload.sharing:
+            self._most_repeated = room_for_repeats(workload.sharing, self._budget, limits.repeats_per_token)
         self._passes = kind(decoder, self._gradients, blank, workload.most_rows, longest, self._most_repeated)
         self.computed_tokens = 0
 
