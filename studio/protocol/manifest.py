@@ -1,5 +1,6 @@
 """How a result or a checkpoint was made. It holds some of the user's rows, so no export includes it."""
 
+import math
 from pathlib import Path
 
 from pydantic import BaseModel, field_validator
@@ -13,6 +14,8 @@ from .verdict import Verdict
 
 FILE_NAME = "tuneloft.json"
 FORMAT_VERSION = 1
+# Where the trained model gives a token this chance, it would write that token.
+SURE = math.log(0.6)
 
 
 class Probe(BaseModel):
@@ -22,6 +25,15 @@ class Probe(BaseModel):
     candidates: list[list[int]]
     base: list[list[float]]
     trained: list[list[float]]
+
+
+class CallProbe(BaseModel):
+    """A turn of a training row that calls a tool."""
+
+    prompt: list[int]
+    reply: list[int]
+    # The trained model would write just that.
+    is_sure: bool = False
 
 
 class Manifest(BaseModel):
@@ -52,6 +64,7 @@ class Manifest(BaseModel):
     probes: list[Probe]
     # How far rounding alone moves the probes of a mixture of experts, by sending tokens to other experts.
     routing_gap: float = 0.0
+    call_probe: CallProbe | None = None
     versions: dict[str, str]
     # Only a result has one, and only when rows were held out.
     verdict: Verdict | None = None

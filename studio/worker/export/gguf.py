@@ -78,6 +78,7 @@ class GgufExport:
                 checks += gguf_checks.check_prompts(server, manifest, tokenizer, frame)
                 checks += gguf_checks.compare_outputs(server, manifest, self.quantisation, self.progress)
                 checks.append(gguf_checks.check_stops(server, manifest, tokenizer))
+                checks += gguf_checks.check_tools(server, manifest, tokenizer)
         except ServerError as error:
             _copy_to_the_job_log(log)
             checks.append(Check(name="Runs" if checks else "Loads", passed=False, detail=str(error)))

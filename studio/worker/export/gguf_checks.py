@@ -1,23 +1,22 @@
 """Compares a GGUF, as llama.cpp runs it, with what training recorded."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ...data.examples.messages import Message
+from ...data.tokens.pieces import MARKED_TOOLS
 from ...protocol.chat import fixed_text
-from ...protocol.manifest import Manifest, Probe
+from ...protocol.manifest import SURE, Manifest, Probe
 from ...protocol.results import Check
 from ...protocol.specs import Progress, Quantisation
+from .call_check import check_call
 from .comparison import compare
-from .llama_server import LlamaServer
+from .llama_server import LlamaServer, ServerError
 from .ollama import Frame, chat, fits_a_system_line, prompt_for
 
 FLOOR = -30.0
-# Where the trained model gives a token this chance, it would write that token.
-SURE = math.log(0.6)
 SPARE_TOKENS = 32
 
 QUESTION = "Où est ma carte?  It's been 12 days."
@@ -73,6 +72,10 @@ def _check_modelfile(server: LlamaServer, manifest: Manifest, tokenizer: Any, fr
         return Check(name="Modelfile", passed=False, detail=f"With {needed}, {differences[needed]}")
     but = f", except with {' or '.join(differences)}: for that, use llama-server" if differences else ""
     detail = f"Its template gives training's prompt tokens{but}."
+    if frame.tools:
+        detail += " It carries tools, whose parameters Ollama sorts by name."
+    elif "tool_calls" in (manifest.chat_template or ""):
+        detail += " It cannot carry this template's tools: for those, use llama-server."
     if not fits_a_system_line(fixed_text(manifest.recipe.system) or ""):
         detail += (
             " A SYSTEM line cannot hold this system prompt, so send it yourself to Ollama 0.30 or later."
@@ -141,6 +144,21 @@ def check_stops(server: LlamaServer, manifest: Manifest, tokenizer: Any) -> Chec
     stopped = sum(server.stops(ids, within=length + SPARE_TOKENS) for ids, length in endings)
     detail = f"It ended {stopped} of the {len(endings)} answers that the trained model ends with {token}."
     return Check(name="Stops", passed=2 * stopped >= len(endings), detail=detail)
+
+
+def check_tools(server: LlamaServer, manifest: Manifest, tokenizer: Any) -> list[Check]:
+    """Nothing for a run that trained on no call."""
+    if manifest.call_probe is None:
+        return []
+    check, messages = check_call(manifest.call_probe, manifest, tokenizer, server.write), chat("user")
+    ours = tokenizer.apply_chat_template(messages, MARKED_TOOLS, add_generation_prompt=True, tokenize=False)
+    try:
+        theirs = server.tokens(server.prompt_for(messages, tools=MARKED_TOOLS), as_prompt=True)
+        problem = _difference(tokenizer, tokenizer.encode(ours, add_special_tokens=False), theirs)
+    except ServerError as error:
+        problem = str(error)
+    check.detail += f" With a request's own tools, {problem}" if problem else ""
+    return [check]
 
 
 def _sure_ending(probe: Probe, stop: int, tokenizer: Any) -> tuple[list[int], int] | None:

@@ -42,8 +42,8 @@ class LlamaServer:
             self._post("/tokenize", content=text, add_special=as_prompt, parse_special=True)["tokens"]
         )
 
-    def prompt_for(self, messages: list[Message]) -> str:
-        return str(self._post("/apply-template", messages=messages)["prompt"])
+    def prompt_for(self, messages: list[Message], **more: Any) -> str:
+        return str(self._post("/apply-template", messages=messages, **more)["prompt"])
 
     def logits(self, ids: list[int], candidates: list[int], stop: int) -> list[float]:
         """The candidates' logits for the next token, all shifted by one unknown amount.
@@ -74,6 +74,9 @@ class LlamaServer:
         return bool(
             self._complete(ids, n_predict=within, temperature=0, logit_bias=bias)["stop_type"] == "eos"
         )
+
+    def write(self, ids: list[int], most: int) -> list[int]:
+        return list(self._complete(ids, n_predict=most, temperature=0, return_tokens=True)["tokens"])
 
     def _complete(self, ids: list[int], **options: Any) -> Any:
         return self._post("/completion", prompt=ids, cache_prompt=True, seed=0, **options)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from string import Template
 from typing import Any
 
@@ -11,18 +11,19 @@ from jinja2 import TemplateError
 from ...data.examples.messages import Message
 from ...protocol.chat import fixed_text
 from ...protocol.manifest import Manifest
+from .ollama_tools import SYSTEM, ToolFrame, find_tool_frame
 
 # Plain letters, which survive trimming and escaping.
 _MARK = "ZqxMarkxqZ"
 DEFAULT_CONTEXT = 4096
 _GO_TEMPLATE = Template("""\
-{{- if .System }}{{ $before_system }}{{ .System }}{{ $after_system }}
+$if_tools if .System }}{{ $before_system }}{{ .System }}{{ $after_system }}
 {{- else }}{{ $opening }}
-{{- end }}
+{{- end }}{{ $$last := "" }}
 {{- range .Messages }}
-{{- if eq .Role "user" }}{{ .Content }}
+$if_calls if eq .Role "user" }}{{ .Content }}
 {{- else if eq .Role "assistant" }}{{ $before_answer }}{{ .Content }}{{ $after_answer }}
-{{- end }}
+{{- end }}{{ $$last = .Role }}
 {{- end }}{{ $asking }}""")
 
 
@@ -37,9 +38,10 @@ class Frame:
     before_answer: str
     after_answer: str
     asking: str
+    tools: ToolFrame | None = None
 
     def render(self, messages: list[Message]) -> str:
-        """What `go_template` prints."""
+        """What `go_template` prints without tools."""
         system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
         text = self.before_system + system + self.after_system if system else self.opening
         for message in messages:
@@ -51,8 +53,13 @@ class Frame:
 
     def go_template(self) -> str:
         # As string literals, no text can end the template or be read as part of it.
-        literals = {name: json.dumps(text, ensure_ascii=False) for name, text in asdict(self).items()}
-        return _GO_TEMPLATE.substitute(literals)
+        texts = {name: text for name, text in vars(self).items() if isinstance(text, str)}
+        literals = {name: json.dumps(text, ensure_ascii=False) for name, text in texts.items()}
+        if_tools = if_calls = "{{-"
+        if self.tools:
+            if_tools = "{{- if .Tools }}" + self.tools.go_opening() + "\n{{- else"
+            if_calls = self.tools.go_messages()
+        return _GO_TEMPLATE.substitute(literals, if_tools=if_tools, if_calls=if_calls)
 
 
 def chat(*roles: str, text: str = _MARK) -> list[Message]:
@@ -80,7 +87,8 @@ def find_frame(tokenizer: Any, automatic_start: str) -> Frame | None:
     # Without a place for a system message, it leads the first question.
     before_system, after_system, _ = around("system", "user") or (opening, "\n\n", "")
     _, before_answer, after_answer, _ = around("user", "assistant", "user") or ("", asking, opening, "")
-    return Frame(opening, before_system, after_system, before_answer, after_answer, asking)
+    tools = find_tool_frame(tokenizer, automatic_start, asking)
+    return Frame(opening, before_system, after_system, before_answer, after_answer, asking, tools)
 
 
 def fits_a_system_line(text: str) -> bool:
@@ -93,6 +101,10 @@ def modelfile(file_name: str, frame: Frame | None, manifest: Manifest, tokenizer
     if frame and system:
         # In the template too, since a SYSTEM line cannot hold every text.
         frame = replace(frame, opening=frame.before_system + system + frame.after_system)
+        if tools := frame.tools:
+            frame = replace(
+                frame, tools=replace(tools, without_system=tools.with_system.replace(SYSTEM, system))
+            )
     lines = [f"FROM ./{file_name}", f'TEMPLATE """{frame.go_template() if frame else "{{ .Prompt }}"}"""']
     # From 0.30, Ollama passes our template over for the GGUF's own where that has tools.
     if frame and system and fits_a_system_line(system):

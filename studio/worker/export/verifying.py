@@ -24,9 +24,11 @@ from ...protocol.manifest import Manifest
 from ...protocol.results import UNCHECKED_STATUS, Check, Checked
 from ...units import GIB, size
 from ..model import probes
+from ..model.call_probe import write_greedily
 from ..model.memory import free_memory, training_device
 from ..model.precision import DTYPES
 from ..model.weights import Weights, grow_vocabulary, load_as_trained, load_plainly
+from .call_check import check_call
 from .comparison import LogProbabilities, compare
 
 # Beside the weights: for one of them being unpacked, and for a short row's pass.
@@ -54,7 +56,7 @@ def verify(source: Path, base: Path | None, export: Path, beside_a_job: bool = F
     manifest = Manifest.load(source)
     try:
         of_files = check_files(source, export)
-        exported, description = _measure(manifest, base, export, beside_a_job)
+        (exported, of_calls), description = _measure(manifest, base, export, beside_a_job)
     except CannotCheck:
         raise
     except Exception as error:  # Whatever the cause, it would meet the user too.
@@ -63,7 +65,8 @@ def verify(source: Path, base: Path | None, export: Path, beside_a_job: bool = F
     trained = np.concatenate([probe.trained for probe in manifest.probes])
     untrained = np.concatenate([probe.base for probe in manifest.probes])
     loads = Check(name="Loads", passed=True, detail=description)
-    return [loads, *compare(exported, trained, untrained, routing_gap=manifest.routing_gap), *of_files]
+    compared = compare(exported, trained, untrained, routing_gap=manifest.routing_gap)
+    return [loads, *compared, *of_files, *of_calls]
 
 
 def check_files(source: Path, export: Path) -> list[Check]:
@@ -87,7 +90,7 @@ def _is_adapter(export: Path) -> bool:
 
 def _measure(
     manifest: Manifest, base: Path | None, export: Path, beside_a_job: bool
-) -> tuple[LogProbabilities, str]:
+) -> tuple[tuple[LogProbabilities, list[Check]], str]:
     """The export's outputs and how it was loaded, by the first way that has room."""
     if adapter := export if base and _is_adapter(export) else None:
         assert base
@@ -102,7 +105,7 @@ def _measure(
     with tempfile.TemporaryDirectory(dir=export.parent) as offload:
         for way in _ways(weights, _room(manifest), adapter is not None, offload):
             try:
-                return _outputs(way.load(), manifest, adapter), way.description
+                return _outputs(way.load(), manifest, adapter, export), way.description
             except (torch.OutOfMemoryError, MemoryError):
                 traceback.print_exc()
             except Exception as error:
@@ -152,14 +155,21 @@ def _ways(weights: Weights, room: int, is_adapter: bool, offload: str) -> Iterat
             yield _Way(load, plainly, spills=True)
 
 
-def _outputs(model: Any, manifest: Manifest, adapter: Path | None) -> LogProbabilities:
+def _outputs(
+    model: Any, manifest: Manifest, adapter: Path | None, export: Path
+) -> tuple[LogProbabilities, list[Check]]:
     if adapter:
         from ..model.inference import with_adapter  # Imports PEFT, which a merged model does without.
 
         grow_vocabulary(model, manifest.vocabulary_size)
         model = with_adapter(model, adapter)
     dtype = DTYPES[manifest.plain_precision]
-    return np.concatenate([probes.measure(model, dtype, probe) for probe in manifest.probes])
+    outputs = np.concatenate([probes.measure(model, dtype, probe) for probe in manifest.probes])
+    if manifest.call_probe is None:
+        return outputs, []
+    tokenizer = AutoTokenizer.from_pretrained(export, trust_remote_code=manifest.recipe.trust_remote_code)
+    write = partial(write_greedily, model, dtype, manifest.stop_token_ids)
+    return outputs, [check_call(manifest.call_probe, manifest, tokenizer, write)]
 
 
 def _check_tokenizer(manifest: Manifest, tokenizer: Any, trained: Any) -> Check:

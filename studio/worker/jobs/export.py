@@ -148,8 +148,6 @@ def _notes(manifest: Manifest, format: ExportFormat) -> list[str]:
         )
     elif manifest.base_stored_as and format != "adapter":
         notes.append(f"The base is stored in {manifest.base_stored_as.upper()}, and was widened to 16 bits.")
-    if format == "gguf" and "tools" in (manifest.chat_template or ""):
-        notes.append("The Modelfile's template has no tool calls. For those, use llama-server.")
     return notes
 
 

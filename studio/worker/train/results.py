@@ -15,9 +15,11 @@ from ...data.tokens.token_file import TokenFile
 from ...protocol.manifest import Manifest
 from ...protocol.results import Prepared
 from ...recipe import Recipe
+from ...tasks import TASKS
 from ..distributed import ranks
 from ..engine.interface import TokenRow
 from ..model import probes
+from ..model.call_probe import find_call_probe, measured_call
 from ..model.precision import DTYPES
 from ..model.stored import stored_as
 
@@ -51,6 +53,7 @@ def first_manifest(
         base_stored_as=stored_as(prepared.model.path),
         probes=recorded,
         routing_gap=probes.routing_gap(model, dtype, recorded),
+        call_probe=find_call_probe(tokenizer, train, TASKS[audit.task].rows_per_example),
         versions={"tuneloft": __version__, **{name: version(name) for name in LIBRARIES}},
     )
 
@@ -61,8 +64,9 @@ def describe(written: Path, model: Any, manifest: Manifest, step: int, tokenizer
         probe.model_copy(update={"trained": probes.measure(model, DTYPES[manifest.precision], probe)})
         for probe in manifest.probes
     ]
+    call = manifest.call_probe and measured_call(model, DTYPES[manifest.precision], manifest.call_probe)
     if ranks.is_first():
-        manifest.model_copy(update={"step": step, "probes": measured}).save(written)
+        manifest.model_copy(update={"step": step, "probes": measured, "call_probe": call}).save(written)
         shutil.copytree(tokenizer, written, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
 

@@ -267,6 +267,66 @@ def test_ollama_prompts_the_model_as_training_did(trained, ollama):
         assert ollama.post("/api/chat", json=request).json()["prompt_eval_count"] == length
 
 
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": 'As in "Zürich" <old>.'},
+        "unit": {"type": "string", "enum": ["C", "F"]},
+    },
+    "required": ["city", "unit"],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "Asks.", "parameters": PARAMETERS}}
+    for name in ("weather", "climate")
+]
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Bern", "days": 3}}}
+WITH_TOOLS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Cold?"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL, CALL]},
+    {"role": "tool", "content": "2 C"},
+    {"role": "tool", "content": "3 C"},
+    {"role": "assistant", "content": "Yes."},
+    {"role": "user", "content": "Sure?"},
+]
+
+
+def templates_with_tools(source):
+    """Where Ollama can carry tools: the Go template, and conversations with training's prompts."""
+    from transformers import AutoTokenizer
+
+    from tuneloft.recipe.chat_templates import template_text
+    from tuneloft.worker.export.ollama import find_frame
+
+    found, tokenizer = {}, AutoTokenizer.from_pretrained(source)
+    for name in ("qwen2.5", "qwen3", "plain", "llama3.1", "qwen3.5_think", "gemma3"):
+        tokenizer.chat_template = template_text(name)
+        frame, options = find_frame(tokenizer, ""), {"add_generation_prompt": True, "tokenize": False}
+        if not frame.tools:
+            continue
+        # Llama makes one call at a time.
+        whole = WITH_TOOLS
+        if name == "llama3.1":
+            whole = [*whole[:2], whole[2] | {"tool_calls": [CALL]}, *whole[4:]]
+        conversations = [whole[:2], whole[:-2], whole]
+        prompts = tokenizer.apply_chat_template(conversations, TOOLS, **options)
+        found[name] = frame.go_template(), list(zip(conversations, prompts, strict=True))
+    return found
+
+
+def test_ollama_lists_tools_and_repeats_calls_as_training_did(trained, ollama):
+    found = in_process(templates_with_tools, trained.folder.result)
+
+    assert list(found) == ["qwen2.5", "qwen3", "plain", "llama3.1"]
+    for template, prompts in found.values():
+        made = {"model": "calls", "from": "tuned", "template": template, "stream": False}
+        ollama.post("/api/create", json=made).raise_for_status()
+        for messages, prompt in prompts:
+            request = {"model": "calls", "messages": messages, "tools": TOOLS, "_debug_render_only": True}
+            rendered = ollama.post("/api/chat", json=request).json()["_debug_info"]["rendered_template"]
+            assert rendered == prompt
+
+
 def check_with_template(name, thinking, model, source, work):
     from transformers import AutoTokenizer
 

@@ -192,6 +192,8 @@ def test_text_before_a_call_streams_and_several_calls_are_kept_or_told():
     }
     assert single["calls"] == [("now", {})] and "Only the first" in single["note"]
     assert read(model, text, ToolOffer.of(TOOLS, "none"))[0] == {"text": text}
+    cut_off, _ = read(model, text[:-20])
+    assert cut_off["calls"] == [("now", {})] and "get_weather" in cut_off["text"] and cut_off["note"]
     calls = text.removeprefix("Let me look.\n")
     assert allows(matcher_for(model, "required"), calls)
     assert not allows(matcher_for(model, "required", parallel=False), calls)

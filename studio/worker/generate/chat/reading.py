@@ -11,6 +11,7 @@ from ....data.tokens.reply_form import ReplyForm
 from ....grading.calls import call_start, read_calls
 from ....protocol.chat import Chunk, ToolCall
 from ....protocol.tool_use import ToolOffer
+from ....protocol.verdict import Call
 from ....recipe import RecipeError
 from .streamed_text import undecided_from
 
@@ -87,12 +88,16 @@ class ReplyReader:
 
     def _calls(self) -> Iterator[Chunk | ToolCall]:
         text, offer = self._held, self._offer
-        calls = read_calls(text)
-        if not calls or not all(isinstance(call.arguments, dict) for call in calls):
-            if calls != []:
-                yield _note("The model began a tool call that cannot be read, so it is given as text.")
-            yield from [Chunk(kind="text", text=text)] if text else []
-            return
+        calls, unread = _whole_calls(text), ""
+        opening = self._syntax.opening if self._syntax else ""
+        if calls is None and opening and (last := text.rfind(opening)) > 0:
+            # Those before one that was cut off are still of use.
+            calls, unread = _whole_calls(text[:last]) or None, text[last:]
+        if calls is None or unread:
+            yield _note("The model began a tool call that cannot be read, so it is given as text.")
+        if rest := unread if calls else text:
+            yield Chunk(kind="text", text=rest)
+        calls = calls or []
         if len(calls) > 1 and not offer.parallel:
             yield _note(
                 f"The model made {len(calls)} calls where one was asked for. Only the first is given."
@@ -125,6 +130,11 @@ class ReplyReader:
                 )
                 typed[key] = next(written, json.dumps(value, ensure_ascii=False))
         return typed
+
+
+def _whole_calls(text: str) -> list[Call] | None:
+    calls = read_calls(text)
+    return calls if all(isinstance(call.arguments, dict) for call in calls or ()) else None
 
 
 def _takes_only_text(schema: Any) -> bool:
