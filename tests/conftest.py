@@ -15,6 +15,8 @@ if not os.environ.get("TEST_ON_GPU"):
     os.environ.update(UNSLOTH_FORCE_CPU="1", CUDA_VISIBLE_DEVICES="")
 # Tiny models gain nothing from threads, and threads that compete for cores spin.
 os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", OMP_NUM_THREADS="1")
+# Most studios here never train, and each would import the libraries. The tests of that turn it on.
+os.environ["TUNELOFT_WAITING_WORKERS"] = "0"
 
 
 def pytest_addoption(parser):

@@ -19,7 +19,7 @@ def test_a_run_is_interrupted_resumed_and_exported(store, tiny_model, rows_file,
     settings = {"name": "real", "max_steps": STEPS, "batch_size": 4, "holdout": 0.1, "learning_rate": 0.01}
     recipe = tmp_path / "recipe.yaml"
     recipe.write_text(yaml.safe_dump({"model": str(tiny_model), "dataset": rows_file.name, **settings}))
-    environment = environment_for(store.home.root)
+    environment = environment_for(store.home.root, TUNELOFT_WAITING_WORKERS="1")
 
     def tuneloft(*arguments):
         done = subprocess.run(

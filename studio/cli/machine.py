@@ -35,6 +35,9 @@ def show_hardware(as_json: AsJson = False) -> None:
         for use in uses
     ]
     print_table(("Device", "Name", "Free memory", "Use"), rows)
+    for use in uses:
+        for sentence in use.waiting:
+            say(f"{devices.name_of(use.device)}: {sentence}")
 
 
 def show_submission(run: RunName, as_json: AsJson = False) -> None:

@@ -4,16 +4,18 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ..errors import NotFoundError, TuneloftError
+from ..home import Home
 from ..protocol.specs import STAGES
 from ..queue.dispatcher import TICK_SECONDS, Dispatcher
 from ..queue.stalls import stall_of
 from ..queue.states import ON_DEVICE
+from ..queue.waiting.pool import WorkerPool
 from ..service import records
 from ..store import history
 from ..store.database import ChangeWatcher, Store
@@ -51,7 +53,7 @@ def wait_for(
     """The job once it has ended. Ctrl-C stops it, or calls `stop`, and goes on waiting; a second leaves."""
     stop = stop or partial(records.stop, store, type(job), job.id)
     ours = [job.id, *(job.dataset_ids if isinstance(job, DataUser) else [])]
-    dispatcher, database = Dispatcher(store, only=ours), ChangeWatcher(store)
+    dispatcher, database = Dispatcher(store, ours, _pool_of(store.home)), ChangeWatcher(store)
     seen, stopping = job.last_event_id, False
     with _counting_interrupts() as interrupts, _Display(quiet) as display:
         while job.active:
@@ -71,6 +73,12 @@ def wait_for(
     # An import that was stopped with the job has yet to be told.
     dispatcher.tick()
     return job
+
+
+@cache
+def _pool_of(home: Home) -> WorkerPool:
+    """One for all of a command's jobs, such as a sweep's runs. Its workers leave when the command ends."""
+    return WorkerPool(home)
 
 
 def _news(store: Store, job: AnyJob, after: int) -> tuple[AnyJob, list[Numbered]]:

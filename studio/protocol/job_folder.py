@@ -15,6 +15,8 @@ from .specs import Spec
 
 # In the environment of a worker that is to leave when its standard input closes.
 TIED = "TUNELOFT_TIED"
+# In the environment of a worker and of all that it starts: its folder.
+MARK = "TUNELOFT_JOB"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class JobFolder:
     def finish_request(self) -> Path:
         """Asks a train job to take no more steps, and to make its result of the newest checkpoint."""
         return self.path / "finish"
+
+    @property
+    def taken_by(self) -> Path:
+        """Names the folder of the waiting worker that has this job. It empties the file when it is done."""
+        return self.path / "taken-by"
 
     @property
     def start(self) -> Path:

@@ -19,6 +19,8 @@ DEFAULT_QUANTISATION: Quantisation = "Q8_0"
 TrialStage = Literal["try", "sample"]
 GenerateStage = Literal["generate", "generate_here"]
 ExportStage = Literal["export", "export_now"]
+# What a waiting worker has imported: readers and tokenizers; torch and transformers; or Unsloth too.
+Libraries = Literal["data", "torch", "unsloth"]
 ChatStage = Literal["chat", "chat_beside"]
 
 
@@ -64,6 +66,8 @@ class PrepareSpec(BaseModel):
     past_slowdowns: list[float] = []
     # Another job of the studio holds the device now, and will have left it by the time this one trains.
     device_busy: bool = False
+    # What is free on the device once the workers that wait there have made way. None if there are none.
+    free_bytes: int | None = None
 
 
 class TrainSpec(BaseModel):
@@ -194,23 +198,25 @@ class Stage:
     doing: str
     needs_torch: bool = False
     needs_device: bool = False
+    # Of the waiting worker that can take it.
+    libraries: Libraries | None = None
 
 
 # By a spec's `kind`, which is also the `stage` of the job that it is written for.
 STAGES = {
-    "import": Stage("import_dataset", "Reading the data"),
-    "prepare": Stage("prepare", "Preparing"),
-    "train": Stage("train", "Starting", needs_torch=True, needs_device=True),
-    "evaluate": Stage("evaluate", "Scoring", needs_torch=True, needs_device=True),
+    "import": Stage("import_dataset", "Reading the data", libraries="data"),
+    "prepare": Stage("prepare", "Preparing", libraries="data"),
+    "train": Stage("train", "Starting", needs_torch=True, needs_device=True, libraries="unsloth"),
+    "evaluate": Stage("evaluate", "Scoring", needs_torch=True, needs_device=True, libraries="torch"),
     "ask": Stage("ask", "Asking the outside model"),
-    "export": Stage("export", "Exporting", needs_torch=True, needs_device=True),
-    "export_now": Stage("export", "Exporting", needs_torch=True),
+    "export": Stage("export", "Exporting", needs_torch=True, needs_device=True, libraries="torch"),
+    "export_now": Stage("export", "Exporting", needs_torch=True, libraries="torch"),
     "push": Stage("push", "Pushing"),
     "try": Stage("trial", "Scoring"),
-    "sample": Stage("trial", "Starting", needs_torch=True, needs_device=True),
+    "sample": Stage("trial", "Starting", needs_torch=True, needs_device=True, libraries="unsloth"),
     "generate": Stage("generate", "Starting"),
-    "generate_here": Stage("generate", "Starting", needs_torch=True, needs_device=True),
+    "generate_here": Stage("generate", "Starting", needs_torch=True, needs_device=True, libraries="torch"),
     "fetch": Stage("fetch", "Fetching llama.cpp"),
-    "chat": Stage("chat", "Starting", needs_torch=True, needs_device=True),
-    "chat_beside": Stage("chat", "Starting", needs_torch=True),
+    "chat": Stage("chat", "Starting", needs_torch=True, needs_device=True, libraries="torch"),
+    "chat_beside": Stage("chat", "Starting", needs_torch=True, libraries="torch"),
 }

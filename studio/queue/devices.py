@@ -1,6 +1,6 @@
 """Which job has which device, and whose turn is next. Without a GPU, the CPU counts as one."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
 
@@ -9,11 +9,13 @@ from sqlmodel import Session
 
 from ..hardware import detect
 from ..hardware.device import MASKS, Device
+from ..home import Home
 from ..recipe import Recipe, RecipeError
 from ..store.database import Store
 from ..store.tables import Chat, Job, Run, now
 from . import states
 from .kinds import kind_of
+from .waiting import register
 
 CPU = "cpu"
 LIGHT_JOBS_AT_ONCE = 4
@@ -61,11 +63,16 @@ def unheld(jobs: Sequence[Job]) -> list[str]:
     return [name for name in pool() if name not in held]
 
 
-def choose(job: Job, free: Collection[str]) -> list[str] | None:
-    """The emptiest of the free devices, or None if the job had better wait for others."""
+def choose(job: Job, free: Collection[str], ready: str | None = None) -> list[str] | None:
+    """The emptiest of the free devices, or None if the job had better wait for others.
+
+    On the device that is `ready`, a worker is waiting for such a job.
+    """
     wanted = needed_by(job)
     if len(pool()) == 1:
         return list(free)
+    if wanted == 1 and ready and ready in free:
+        return [ready]
     room = _free_bytes()
     chosen = sorted(free, key=lambda name: -room.get(name, 0))[:wanted]
     planned = job.prepared.plan.execution.peak_bytes if isinstance(job, Run) and job.prepared else 0
@@ -79,17 +86,23 @@ def _free_bytes() -> dict[str, int]:
     return {name_of(device): device.free_bytes for device in detect.training_devices()}
 
 
+def free_for_jobs(home: Home) -> dict[str, int]:
+    """The memory that a job would find on each device."""
+    found, waiting = detect.training_devices(), register.listed(home)
+    return {name_of(one): register.free_for_a_job(waiting, name_of(one), one) for one in found}
+
+
 def in_sight_of(job: Job) -> dict[str, str | None]:
     """A plan is made for the first device in sight, so that is the emptiest."""
     if job.stage == "chat_beside":
         return dict.fromkeys(MASKS, "")
     if job.stage == "prepare" and len(pool()) > 1:
         room = _free_bytes()
-        return _mask(sorted(pool(), key=lambda name: -room.get(name, 0)))
-    return _mask(job.cards) if job.cards else {}
+        return mask_for(sorted(pool(), key=lambda name: -room.get(name, 0)))
+    return mask_for(job.cards) if job.cards else {}
 
 
-def _mask(names: Sequence[str]) -> dict[str, str | None]:
+def mask_for(names: Sequence[str]) -> dict[str, str | None]:
     """The changes to an environment that leave only these GPUs in sight. None unsets."""
     kind = pool()[names[0]].kind
     if kind == "cuda":
@@ -132,6 +145,8 @@ class DeviceUse(BaseModel):
     job: Holder | None
     # Why the queue never hands it out.
     unused: str | None
+    # A sentence about each worker that waits there. It makes way for a job.
+    waiting: list[str] = []
 
 
 def hardware(store: Store) -> list[DeviceUse]:
@@ -139,11 +154,12 @@ def hardware(store: Store) -> list[DeviceUse]:
     with store.read() as session:
         jobs = states.active_jobs(session)
         holders = {name: describe(session, job) for job in jobs for name in job.cards or ()}
-    uses = []
+    uses, listed = [], register.listed(store.home)
     for device in (*detect.gpus(), detect.cpu()):
         unused = _why_unused(device)
         job = None if unused else holders.get(name_of(device))
-        uses.append(DeviceUse(device=device, job=job, unused=unused))
+        waiting = [register.describe(*one[1:]) for one in listed if one.listing.device == name_of(device)]
+        uses.append(DeviceUse(device=device, job=job, unused=unused, waiting=waiting))
     return uses
 
 
@@ -162,7 +178,9 @@ def _why_unused(device: Device) -> str | None:
     )
 
 
-def due(active: Sequence[Job], candidates: Sequence[Job]) -> Iterator[tuple[Job, list[str] | None]]:
+def due(
+    active: Sequence[Job], candidates: Sequence[Job], ready_for: Callable[[Job], str | None] = lambda _: None
+) -> Iterator[tuple[Job, list[str] | None]]:
     """The candidates that can be launched now, each with its devices."""
     at_work = sum(job.stage not in states.ON_DEVICE for job in active if job.launched_at)
     light_places, free, promised = LIGHT_JOBS_AT_ONCE - at_work, unheld(active), 0
@@ -178,7 +196,7 @@ def due(active: Sequence[Job], candidates: Sequence[Job]) -> Iterator[tuple[Job,
             continue
         elif states.on_cluster(job):
             yield job, None
-        elif len(free) - promised >= needed_by(job) and (chosen := choose(job, free)):
+        elif len(free) - promised >= needed_by(job) and (chosen := choose(job, free, ready_for(job))):
             free = [name for name in free if name not in chosen]
             yield job, chosen
         else:

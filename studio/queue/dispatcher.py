@@ -13,6 +13,7 @@ from sqlmodel import Session
 from ..errors import InputError, TuneloftError
 from ..files import NO_ROOM
 from ..protocol.job_folder import JobFolder
+from ..protocol.specs import PrepareSpec
 from ..store import history
 from ..store.database import ChangeWatcher, DiskFullError, Store, StoreError
 from ..store.reserve import FULL_BELOW_BYTES
@@ -21,8 +22,10 @@ from . import devices, endings, follower, stalls, states
 from .clusters.attendant import Attendant
 from .endings import MAX_RESTARTS as MAX_RESTARTS
 from .kinds import kind_of
-from .launcher import LocalLauncher, Worker
+from .launcher import Worker
 from .turns import Turns
+from .waiting import register
+from .waiting.pool import WorkerPool
 
 TICK_SECONDS = 0.04
 # Only a training run has something to save, and the checkpoint of a large model takes minutes.
@@ -33,11 +36,17 @@ log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """With `only`, it launches just the jobs with those ids, as a command does when there is no server."""
+    """With `only`, it launches just the jobs with those ids, as a command does when there is no server.
 
-    def __init__(self, store: Store, only: Collection[str] | None = None) -> None:
+    A command's dispatchers share a `pool`, so that one job's worker can stay for the next.
+    """
+
+    def __init__(
+        self, store: Store, only: Collection[str] | None = None, pool: WorkerPool | None = None
+    ) -> None:
         self._store = store
-        self._launcher = LocalLauncher(store.home)
+        self._pool = pool or WorkerPool(store.home)
+        self._launcher = self._pool.launcher
         self._attendant = Attendant(store, patient=only is not None)
         self._only = only
         # A command leaves the queue to a server, and holds up neither that nor another command.
@@ -55,6 +64,7 @@ class Dispatcher:
         try:
             if not self._turns.is_wanted():
                 self.trouble = None
+                self._pool.close()
             elif self._has_news():
                 with self._turns.turn() as is_ours:
                     self.trouble = self._turns.obstacle
@@ -89,6 +99,7 @@ class Dispatcher:
         finally:
             leaving.set()
             thread.join()
+            self._pool.close()
             self._launcher.dismiss_tied()
             self._turns.leave()
 
@@ -116,9 +127,19 @@ class Dispatcher:
             jobs = self._active_jobs()
         self._at_work = [job for job in jobs if job.launched_at]
         ours = [job for job in jobs if self._only is None or job.id in self._only]
-        for job, given in devices.due(jobs, ours):
+        self._pool.take_stock(jobs)
+        due = list(devices.due(jobs, ours, self._pool.card_ready_for))
+        for job, given in due:
             with self._guarding(job):
                 self._launch(job, given)
+        self._get_workers_ready(self._active_jobs() if due else jobs)
+
+    def _get_workers_ready(self, jobs: list[Job]) -> None:
+        ours = [job for job in jobs if self._only is None or job.id in self._only]
+        try:
+            self._pool.tend(jobs, ours, for_people=self._only is None)
+        except OSError as error:
+            self._pool.give_up(error)
 
     def _active_jobs(self) -> list[Job]:
         with self._store.read() as session:
@@ -183,15 +204,17 @@ class Dispatcher:
             states.claim(session, job, given)
         folder = self._store.folder(job)
         try:
-            folder.write_spec(kind_of(job).spec(self._store, job))
+            spec = kind_of(job).spec(self._store, job)
+            if isinstance(spec, PrepareSpec) and not spec.card and register.has_trainers(self._store.home):
+                spec.free_bytes = max(devices.free_for_jobs(self._store.home).values())
+            folder.write_spec(spec)
             folder.stop_request.unlink(missing_ok=True)
             if states.on_cluster(job):
                 self._attendant.submit(job)
                 return
             if isinstance(job, Run):
                 devices.check_enough(job.recipe)
-            mask, ranks = devices.in_sight_of(job), states.ranks_of(job)
-            worker = self._launcher.launch(folder, mask, ranks, tied=isinstance(job, Chat))
+            worker = self._pool.launch(job, folder)
         except TuneloftError as error:
             endings.end(self._store, job, Status.failed, str(error), isinstance(error, InputError))
         except OSError as error:
@@ -209,7 +232,7 @@ class Dispatcher:
 
     def _is_alive(self, job: Job) -> bool:
         worker = _worker_of(job)
-        return worker is not None and self._launcher.is_alive(worker)
+        return worker is not None and self._launcher.is_at_work(worker, self._store.folder(job))
 
     def _supervise(self, job: Job) -> None:
         if states.on_cluster(job):
@@ -259,6 +282,7 @@ class Dispatcher:
             with suppress(OSError):
                 self._store.folder(job).stop_request.touch()
         elif not job.ending and (worker := _worker_of(job)):
+            self._pool.let_go(worker)
             self._launcher.ask_to_stop(worker)
         saving = job.stage == "train" and not job.ending
         with self._store.write() as session:

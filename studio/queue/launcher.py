@@ -1,6 +1,7 @@
-"""Workers as processes on this machine. Only the playground's is tied to the process that launched it."""
+"""Workers as processes on this machine. Only the playground's, and one with no job, leave with the studio."""
 
 import contextlib
+import errno
 import os
 import signal
 import subprocess
@@ -11,14 +12,14 @@ from dataclasses import dataclass
 import psutil
 
 from ..home import Home
+from ..protocol.job_folder import MARK as MARK
 from ..protocol.job_folder import TIED, JobFolder
+from ..protocol.waiting import Order, WaitingFolder
 
 WORKER = (sys.executable, "-m", "tuneloft.worker")
 TORCHRUN = ("-m", "torch.distributed.run")
 # The system chooses the port, so that jobs side by side never meet.
 ON_LOOPBACK = ("--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-# In the environment of a worker and of all that it starts.
-MARK = "TUNELOFT_JOB"
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,34 @@ class LocalLauncher:
             # torchrun would leave each rank one thread.
             cores = max(1, len(os.sched_getaffinity(0)) // ranks)
             changes["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", str(cores))
+        folder.taken_by.unlink(missing_ok=True)
+        return self._start(command(folder, torchrun), folder, environment(self._home, changes), tied)
+
+    def start_waiting(self, place: WaitingFolder, libraries: str, variables: Mapping[str, str]) -> Worker:
+        """It takes orders until its standard input closes."""
+        arguments = [*waiting_command(), libraries, str(place.path)]
+        return self._start(arguments, place, {**variables, MARK: str(place.path)}, tied=True)
+
+    def order(self, worker: Worker, order: Order) -> None:
+        child = self._children.get(worker.pid)
+        if child is None or child.stdin is None or child.stdin.closed:
+            raise BrokenPipeError(errno.EPIPE, "The worker has gone")
+        os.write(child.stdin.fileno(), order.model_dump_json().encode() + b"\n")
+
+    def _start(
+        self, arguments: list[str], folder: JobFolder | WaitingFolder, variables: dict[str, str], tied: bool
+    ) -> Worker:
+        # Those that were dismissed, and that nobody has asked about since.
+        for gone in [pid for pid, child in self._children.items() if child.poll() is not None]:
+            _untie(self._children.pop(gone))
         with folder.log.open("ab") as log:
             child = subprocess.Popen(
-                command(folder, torchrun),
+                arguments,
                 stdin=subprocess.PIPE if tied else subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 cwd=folder.path,
-                env=environment(self._home, changes),
+                env=variables,
                 start_new_session=True,
             )
         self._children[child.pid] = child
@@ -75,18 +96,21 @@ class LocalLauncher:
             if child.poll() is None:
                 return True
             _untie(self._children.pop(worker.pid))
-        try:
-            process = psutil.Process(worker.pid)
-            same = abs(_identify(process).started - worker.started) < 0.005
-            return same and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
+        return is_running(worker)
+
+    def is_at_work(self, worker: Worker, folder: JobFolder) -> bool:
+        """A waiting worker may outlive its job."""
+        return self.is_alive(worker) and _taker_of(folder) != ""
 
     def ask_to_stop(self, worker: Worker) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(worker.pid, signal.SIGTERM)
             # A suspended process hears nothing.
             os.kill(worker.pid, signal.SIGCONT)
+
+    def untie(self, worker: Worker) -> None:
+        if child := self._children.get(worker.pid):
+            _untie(child)
 
     def dismiss_tied(self) -> None:
         for child in self._children.values():
@@ -97,6 +121,20 @@ class LocalLauncher:
         for process in _processes_of(folder):
             with contextlib.suppress(psutil.Error):
                 process.kill()
+
+
+def waiting_command() -> Sequence[str]:
+    """Empty with another program in the worker's place, which knows nothing of waiting."""
+    return (*WORKER[:-1], "tuneloft.worker.waiting") if WORKER[-1] == "tuneloft.worker" else ()
+
+
+def is_running(worker: Worker) -> bool:
+    try:
+        process = psutil.Process(worker.pid)
+        same = abs(_identify(process).started - worker.started) < 0.005
+        return same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def command(
@@ -131,7 +169,16 @@ def _identify(process: psutil.Process) -> Worker:
     return Worker(process.pid, process.create_time() - psutil.boot_time())
 
 
+def _taker_of(folder: JobFolder) -> str | None:
+    try:
+        return folder.taken_by.read_text()
+    except OSError:
+        return None
+
+
 def _processes_of(folder: JobFolder) -> Iterator[psutil.Process]:
+    # Others see a process's environment as it was at its start.
+    marks = {str(folder.path), _taker_of(folder)} - {None, ""}
     for process in psutil.process_iter(["environ"]):
-        if (process.info["environ"] or {}).get(MARK) == str(folder.path):
+        if (process.info["environ"] or {}).get(MARK) in marks:
             yield process

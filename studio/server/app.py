@@ -14,12 +14,13 @@ from importlib.resources import files
 from urllib.parse import urlencode
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI, Request
 from fastapi.staticfiles import StaticFiles
 
 from .. import __version__
 from ..errors import InputError
 from ..queue.dispatcher import Dispatcher
+from ..queue.waiting import register
 from ..store.database import Store
 from . import pages
 from .access import AccessControl
@@ -30,6 +31,8 @@ from .streams import Feed
 DEFAULT_PORT = 8642
 PORTS_TO_TRY = 20
 EVERY_INTERFACE = ("0.0.0.0", "::", "")
+# By the first part of a page's path.
+SIGNS: dict[str, register.Sign] = {"new": "wizard", "runs": "result", "playground": "result"}
 
 
 def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
@@ -39,6 +42,9 @@ def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.feed = Feed(store)
         watching = asyncio.create_task(app.state.feed.watch())
+        # Most often a studio is opened to train.
+        register.note(store.home, "visit")
+        register.note(store.home, "wizard")
         with Dispatcher(store).in_background():
             yield
         watching.cancel()
@@ -56,13 +62,22 @@ def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
     for routes in (runs, results, exports, generations, machine, playground, suspects, versions):
         app.include_router(routes.router, prefix="/api", responses={"4XX": {"model": Failure}})
     app.include_router(v1.router)
-    app.include_router(pages.router, include_in_schema=False)
+    app.include_router(pages.router, include_in_schema=False, dependencies=[Depends(_note_visit)])
     for name in ("static", "vendor"):
         app.mount(f"/{name}", StaticFiles(directory=str(files("tuneloft.web") / name)), name=name)
     app.add_middleware(BodyLimit)
     app.add_middleware(AccessControl, home=store.home, host_names=host_names)
     translate_errors(app)
     return app
+
+
+async def _note_visit(request: Request) -> None:
+    """So that a worker is waiting for what the visitor will ask next. Pages also refresh by themselves."""
+    if "HX-Request" not in request.headers:
+        home, section = request.app.state.store.home, request.scope["route"].path.split("/")[1]
+        register.note(home, "visit")
+        if sign := SIGNS.get(section):
+            register.note(home, sign)
 
 
 def serve(

@@ -8,17 +8,18 @@ import sys
 import threading
 import time
 import traceback
+from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
 
 from ..errors import InputError, TuneloftError
 from ..files import NO_ROOM, flush_to_disk
 from ..home import Home
-from ..planning.plan import Plan
 from ..protocol.events import FailedEvent, FinishedEvent, JobEvent, StoppedEvent
 from ..protocol.job_folder import TIED, JobFolder
 from ..protocol.results import Prepared
 from ..protocol.specs import STAGES
+from ..protocol.waiting import unsloth_settings
 from .reporting import STOP_SIGNALS, Stopped
 
 LOST_RANK_SIGNS = ("closed by peer", "reset by peer", "Broken pipe", "ncclRemoteError")
@@ -40,6 +41,12 @@ class QuietFolder(JobFolder):
 
 
 def main(folder: JobFolder) -> int:
+    return 1 if isinstance(run_job(folder), FailedEvent) else 0
+
+
+def run_job(folder: JobFolder) -> JobEvent:
+    """Returns how it ended."""
+    ending: JobEvent
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
         folder = QuietFolder(folder.path)
     for request in STOP_SIGNALS:
@@ -56,39 +63,30 @@ def main(folder: JobFolder) -> int:
             # Libraries that would import torch if they could now take it for missing.
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         # Imported late: torch takes seconds.
-        result = _import_for_good(f".jobs.{stage.module}").run(spec, folder)
+        result = import_for_good(f".jobs.{stage.module}").run(spec, folder)
         # Or a power cut could leave a job on record as finished, with zeros for its tokens or its export.
         for made in filter(Path.exists, (folder.prepared, folder.data, folder.result)):
             flush_to_disk(made)
     except Stopped:
-        folder.append(StoppedEvent())
-        return 0
+        ending = StoppedEvent()
     except Exception as error:
         if not isinstance(error, InputError):
             traceback.print_exc()
+        ending = FailedEvent(message=_describe(error, folder), bad_input=isinstance(error, InputError))
         # The rank that failed says why. If it could not, the run is resumed as after any sudden death.
-        if not _lost_a_rank(error):
-            bad_input = isinstance(error, InputError)
-            folder.append(FailedEvent(message=_describe(error, folder), bad_input=bad_input))
-        return 1
-    folder.append(FinishedEvent(result=result.model_dump(mode="json")))
-    return 0
+        if _lost_a_rank(error):
+            return ending
+    else:
+        ending = FinishedEvent(result=result.model_dump(mode="json"))
+    folder.append(ending)
+    return ending
 
 
-def unsloth_settings(plan: Plan) -> dict[str, str]:
-    """It decides on its patches when it is imported, from the environment."""
-    execution, settings = plan.execution, {}
-    if execution.parallelism == "fsdp":
-        settings["UNSLOTH_FSDP2"] = "1"
-    if plan.device.kind != "cpu" and execution.engine == "stock" and not execution.compile:
-        settings["UNSLOTH_COMPILE_DISABLE"] = "1"
-    if execution.engine == "stock":
-        settings["UNSLOTH_DISABLE_VENDORED_FLA"] = "0"
-    return settings
-
-
-def _import_for_good(name: str) -> ModuleType:
+def import_for_good(name: str) -> ModuleType:
     """The libraries make millions of objects, and Unsloth then asks for dozens of searches for garbage."""
+    # In a waiting worker, freezing again would keep what the last job has left.
+    if module := sys.modules.get(resolve_name(name, __package__)):
+        return module
     gc.disable()
     try:
         return importlib.import_module(name, __package__)

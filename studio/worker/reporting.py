@@ -1,7 +1,10 @@
 """How a worker tells the studio what it is doing, and hears that it should stop."""
 
+import os
 import signal
+import sys
 import time
+from pathlib import Path
 
 from ..planning.plan import Note
 from ..protocol.events import NoteEvent, ProgressEvent
@@ -29,6 +32,14 @@ def progress_reporter(folder: JobFolder) -> Progress:
             folder.append(ProgressEvent(stage=stage, done=done, total=total))
 
     return report
+
+
+def write_output_to(log: Path) -> None:
+    """For a process that was started before its job was known."""
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+            os.dup2(file.fileno(), stream.fileno())
 
 
 def announce(folder: JobFolder, stage: str) -> None:

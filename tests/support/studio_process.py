@@ -40,6 +40,7 @@ def is_gone(pid):
 
 def environment_for(home, **more):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TUNELOFT_")}
+    inherited |= {name: os.environ[name] for name in ["TUNELOFT_WAITING_WORKERS"] if name in os.environ}
     return {**inherited, "TUNELOFT_HOME": str(home), "TUNELOFT_TOKEN": TOKEN, **more}
 
 

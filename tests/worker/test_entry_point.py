@@ -33,7 +33,7 @@ def test_what_a_job_made_is_on_the_disk_before_it_is_called_finished(tmp_path, m
         file.touch()
     monkeypatch.setattr(worker, "STOP_SIGNALS", ())
     monkeypatch.setattr(worker, "configure_libraries", lambda: None)
-    monkeypatch.setattr(worker, "_import_for_good", lambda _: SimpleNamespace(run=lambda *_: result))
+    monkeypatch.setattr(worker, "import_for_good", lambda _: SimpleNamespace(run=lambda *_: result))
     monkeypatch.setattr(JobFolder, "read_spec", lambda _: SimpleNamespace(kind="evaluate"))
     monkeypatch.setattr(
         os, "fsync", lambda fd: flushed.update({Path(f"/proc/self/fd/{fd}").resolve(): list(folder.read())})

@@ -1,7 +1,13 @@
-"""Adds an adapter to its base model's weights, one shard at a time, without loading the model."""
+"""Adds an adapter to its base model's weights, without loading the model.
+
+Several weights are read and added to at once, while the shard before them is written.
+"""
 
 import itertools
 import json
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +18,23 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from ...errors import TuneloftError
+from ...hardware.detect import cpu
 from ...protocol.manifest import Manifest
 from ...protocol.specs import Progress
 from ..model.adapters import ADAPTER_FILE
 from ..model.four_bits import rounded
 from ..model.memory import training_device
 from ..model.precision import DTYPES
-from ..model.stored import WeightFiles, WeightGroup, weight_groups
+from ..model.stored import WeightFiles, weight_groups
 from ..model.weights import Weights
 
 INDEX_FILE = "model.safetensors.index.json"
-# A base stored as one huge file is written as several, so that memory holds this much at most.
+# A base stored as one huge file is written as several, and memory holds two of them at most.
 SHARD_BYTES = 2 * 2**30
+# With less RAM free, it holds one.
+SHARDS_OF_RAM_TO_OVERLAP = 4
+THREADS = 4
+SIDE_BY_SIDE_BYTES = 128 * 2**20
 
 
 def merge(
@@ -33,35 +44,53 @@ def merge(
     _, outline = Weights.of(manifest, base, adapter).outline()
     files, device = WeightFiles(base), training_device()
     groups = {next(iter(group.sources)): group for group in weight_groups(files, outline)}
-    changes, done = _Changes(adapter, manifest, outline), itertools.count()
+    changes, stored = _Changes(adapter, manifest, outline), _widened if in_32_bits else _narrowed
+    sizes = {
+        key: (1 + in_32_bits) * sum(map(files.bytes_in_16_bits, group.sources))
+        for key, group in groups.items()
+    }
+    one_at_a_time = threading.Lock()
 
-    stored, width = (_widened, 2) if in_32_bits else (_narrowed, 1)
-
-    def merged(group: WeightGroup) -> dict[str, Tensor]:
-        progress("Merging", next(done), len(groups))
+    def merged(key: str) -> dict[str, Tensor]:
+        group = groups[key]
         if group.name is None or not (group.converter or changes.touch(group.name)):
             return {key: stored(files.read(key)) for key in group.sources}
         is_rounded = any(map(files.four_bit_type, group.sources))
-        loaded = group.load(files, outline, device)
-        if in_32_bits:
-            loaded = {name: weight.float() for name, weight in loaded.items()}
-        changed = {name: changes.apply(name, weight, is_rounded) for name, weight in loaded.items()}
-        return {key: stored(weight) for key, weight in group.as_stored(changed, outline).items()}
+        # Converting sets the outline's state, and a large weight takes several times its size on the device.
+        with one_at_a_time if group.converter or sizes[key] > SIDE_BY_SIDE_BYTES else nullcontext():
+            loaded = group.load(files, outline, device)
+            if in_32_bits:
+                loaded = {name: weight.float() for name, weight in loaded.items()}
+            changed = {name: changes.apply(name, weight, is_rounded) for name, weight in loaded.items()}
+            return {key: stored(weight) for key, weight in group.as_stored(changed, outline).items()}
 
     split = split_state_dict_into_shards_factory(
-        {key: width * sum(map(files.bytes_in_16_bits, group.sources)) for key, group in groups.items()},
-        get_storage_size=int,
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=SHARD_BYTES,
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
     )
-    total_bytes = 0
+    total_bytes, done, processor = 0, itertools.count(), cpu()
     places: dict[str, str] = {}
-    for file, firsts in split.filename_to_tensors.items():
-        shard = {key: weight for first in firsts for key, weight in merged(groups[first]).items()}
-        save_file(shard, out / file, metadata={"format": "pt"})
-        total_bytes += sum(tensor.nbytes for tensor in shard.values())
-        places |= dict.fromkeys(shard, file)
-        del shard  # Before the next one is made.
+    # On a CPU, torch's own threads have the cores.
+    adding, writer = ThreadPoolExecutor(2 if device == "cpu" else THREADS), ThreadPoolExecutor(1)
+    writing: Future[None] | None = None
+    try:
+        for file, firsts in split.filename_to_tensors.items():
+            shard: dict[str, Tensor] = {}
+            for weights in adding.map(merged, firsts):
+                progress("Merging", next(done), len(groups))
+                shard |= weights
+            total_bytes += sum(tensor.nbytes for tensor in shard.values())
+            places |= dict.fromkeys(shard, file)
+            if writing:
+                writing.result()
+            writing = writer.submit(_write, shard, out / file)
+            if processor.free_bytes < SHARDS_OF_RAM_TO_OVERLAP * SHARD_BYTES:
+                writing.result()
+            del weights
+        if writing:
+            writing.result()
+    finally:
+        for threads in (adding, writer):
+            threads.shutdown(cancel_futures=True)
     if changes.pending:
         raise TuneloftError(
             f"The base model's files have no weight for {min(changes.pending)}. Export the adapter instead."
@@ -69,6 +98,11 @@ def merge(
     if split.is_sharded:
         index = {"metadata": {"total_size": total_bytes}, "weight_map": places}
         (out / INDEX_FILE).write_text(json.dumps(index, indent=2))
+
+
+def _write(shard: dict[str, Tensor], path: Path) -> None:
+    save_file(shard, path, metadata={"format": "pt"})
+    shard.clear()
 
 
 def _narrowed(weight: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Loads an export as its user would, with plain transformers and PEFT, and compares it with the run."""
 
+import json
 import os
 import shutil
 import sys
@@ -8,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ import torch
 from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from transformers import AutoTokenizer, GenerationConfig
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from ...errors import TuneloftError
 from ...hardware.detect import cpu
@@ -28,6 +31,7 @@ from ..model.call_probe import write_greedily
 from ..model.memory import free_memory, training_device
 from ..model.precision import DTYPES
 from ..model.weights import Weights, grow_vocabulary, load_as_trained, load_plainly
+from ..reporting import write_output_to
 from .call_check import check_call
 from .comparison import LogProbabilities, compare
 
@@ -215,7 +219,13 @@ def check(source: Path, base: Path | None, export: Path, beside_a_job: bool) -> 
 
 
 if __name__ == "__main__":
-    source, base, export, report, *beside_a_job = sys.argv[1:]
+    if not (arguments := sys.argv[1:]):
+        # Started ahead of its export. Nothing comes if the worker that started it has gone.
+        get_checkpoint_conversion_mapping("llama")
+        import_module("..model.inference", __package__)
+        log, *arguments = json.loads(sys.stdin.read() or os._exit(0))
+        write_output_to(Path(log))
+    source, base, export, report, *beside_a_job = arguments
     checked = check(Path(source), Path(base) if base else None, Path(export), bool(beside_a_job))
     reason = [Check(name="Loads", passed=False, detail=checked.unchecked)] if checked.unchecked else []
     Path(report).write_bytes(TypeAdapter(list[Check]).dump_json([*reason, *checked.checks]))

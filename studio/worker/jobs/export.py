@@ -1,22 +1,19 @@
 """The export job: write the files, then have a fresh process load and check them."""
 
-import os
 import shutil
-import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from ...errors import InputError, TuneloftError
-from ...files import bytes_in, write_whole
+from ...files import bytes_in, flush_to_disk, write_whole
 from ...models.bases import base_folder, difference, doubt_about, small_files_of
 from ...models.llama_cpp import require_llama_cpp
 from ...protocol.job_folder import JobFolder
 from ...protocol.manifest import Manifest
-from ...protocol.results import REPORT_FILE, UNCHECKED_STATUS, Check, Checked, ExportReport
+from ...protocol.results import REPORT_FILE, Checked, ExportReport
 from ...protocol.specs import ExportFormat, ExportSpec, Progress
 from ...units import size
+from ..export import checker
 from ..export.comparison import DIFFERS, MATCHES
 from ..export.llama_server import ServerKilled
 from ..export.model_card import model_card
@@ -25,7 +22,6 @@ from ..export.writing import write_export
 from ..reporting import announce, progress_reporter
 
 SMALL_FILES_BYTES = 64 * 2**20
-NO_GPUS = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"], "")
 
 
 def run(spec: ExportSpec, folder: JobFolder) -> ExportReport:
@@ -34,6 +30,8 @@ def run(spec: ExportSpec, folder: JobFolder) -> ExportReport:
     for earlier in (out, work):
         shutil.rmtree(earlier, ignore_errors=True)
         earlier.mkdir()
+    if spec.format != "gguf":
+        checker.start_ahead(spec.kind == "export_now")
     try:
         is_adapter = spec.format == "adapter" and manifest.method != "full"
         checked = (_export_adapter if is_adapter else _export_whole)(spec, manifest, folder, work)
@@ -41,6 +39,7 @@ def run(spec: ExportSpec, folder: JobFolder) -> ExportReport:
         shutil.rmtree(out)  # Half a model is of no use, and may be what filled the disk.
         raise
     finally:
+        checker.dismiss_unless(False)
         shutil.rmtree(work)
     report = ExportReport(
         format=spec.format,
@@ -94,6 +93,7 @@ def _export_whole(spec: ExportSpec, manifest: Manifest, folder: JobFolder, work:
 
 def _merge_in_32_bits(spec: ExportSpec, base: Path, folder: JobFolder, work: Path) -> Checked:
     """16 bits round away much of what a short run has changed."""
+    checker.start_ahead()
     shutil.rmtree(folder.result)
     folder.result.mkdir()
     _require_disk(2 * _bytes_in_16_bits(base), folder.result)
@@ -153,16 +153,11 @@ def _notes(manifest: Manifest, format: ExportFormat) -> list[str]:
 
 def _check_in_a_fresh_process(spec: ExportSpec, base: Path | None, folder: JobFolder, work: Path) -> Checked:
     announce(folder, "Reloading the export to check it")
-    report, beside_a_job = work / "checks.json", spec.kind == "export_now"
-    arguments = [spec.source, base or "", folder.result, report, *(["beside"] if beside_a_job else [])]
-    command = [sys.executable, "-m", "tuneloft.worker.export.verifying", *map(str, arguments)]
-    environment = os.environ | (NO_GPUS if beside_a_job else {})
-    status = subprocess.run(command, env=environment, check=False).returncode
-    if status not in (0, UNCHECKED_STATUS):
-        why = (
-            f"The check's process ended with status {status}, perhaps for lack of memory; the log may say. "
-            "Close other programs and export again."
-        )
-        return Checked(checks=[], unchecked=why)
-    checks = TypeAdapter(list[Check]).validate_json(report.read_bytes())
-    return Checked(checks=checks[1:], unchecked=checks[0].detail) if status else Checked(checks=checks)
+    beside_a_job = spec.kind == "export_now"
+    # The disk writes the files out while the check reads them from memory.
+    with ThreadPoolExecutor(1) as pool:
+        flushing = pool.submit(flush_to_disk, folder.result)
+        process = checker.take(beside_a_job)
+        checked = process.check(spec.source, base, folder.result, work, folder.log, beside_a_job)
+    flushing.result()
+    return checked

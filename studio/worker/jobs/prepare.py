@@ -195,7 +195,7 @@ def _device(spec: PrepareSpec) -> Device:
         raise InputError(f"There is no card called {card!r}. Choose from: {', '.join(CARDS)}.")
     device = cpu() if card else training_device()
     # Runs take turns, so memory that our own workers hold now is free by the time this one starts.
-    free = device.total_bytes if spec.device_busy or recipe.cluster else device.free_bytes
+    free = device.total_bytes if spec.device_busy or recipe.cluster else spec.free_bytes or device.free_bytes
     sharing = recipe.processes if device.kind == "cpu" else 1
     cores = device.cores and max(1, device.cores // sharing)
     return device.model_copy(update={"free_bytes": free // sharing, "cores": cores})

@@ -1,6 +1,7 @@
 """The train job: load, train from the newest checkpoint, leave a result, and evaluate it."""
 
 from contextlib import closing
+from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from ..model.loading import load_model, restore_weights, save_weights  # isort: skip (Unsloth is first)
 
 import torch
-from transformers import AutoTokenizer
 
 from ...data.tokens.token_file import TokenFile
 from ...errors import TuneloftError
@@ -24,11 +24,13 @@ from ...protocol.manifest import Manifest, inherited_adapter
 from ...protocol.results import Outcome, Prepared
 from ...protocol.specs import TrainSpec
 from ...recipe import Recipe
+from ...tasks import TASKS
 from ...units import GIB
 from ..distributed import ranks
 from ..distributed.data_parallel import DataParallelEngine
 from ..engine.factory import EngineFactory
 from ..engine.supervisor import EngineSupervisor
+from ..model.keeping import keeper
 from ..model.memory import out_of_memory_means
 from ..model.precision import DTYPES
 from ..reporting import Stopped, announce, tell
@@ -65,6 +67,18 @@ def run(spec: TrainSpec, folder: JobFolder) -> Outcome:
     return outcome
 
 
+def load_ahead(recipe: Recipe, planned: JobFolder) -> None:
+    """In a waiting worker: what `run` would do first, for a run that is planned in this folder."""
+    prepared = Prepared.model_validate_json(planned.prepared.read_bytes())
+    _claim_device(recipe, prepared.plan.device)
+    keeper.load_tokenizer(planned.data / "tokenizer", recipe)
+    keeper.load(recipe, prepared)
+    keeper.warm_up(prepared)
+    # After loading, as in `run`: Unsloth has patched more by then.
+    resolve_name(TASKS[prepared.audit.task].trainer)
+    import_module("..verdict.in_training", __package__)
+
+
 def _claim_device(recipe: Recipe, device: Device) -> None:
     on_gpu = device.kind != "cpu"
     if on_gpu and not torch.cuda.is_available():
@@ -92,9 +106,7 @@ class Training:
             raise TuneloftError("No checkpoint is whole, so there is nothing to finish with. Resume the run.")
 
         announce(folder, f"Loading {self.prepared.model.name}")
-        self.tokenizer = AutoTokenizer.from_pretrained(
-            folder.data / "tokenizer", trust_remote_code=recipe.trust_remote_code
-        )
+        self.tokenizer = keeper.take_tokenizer(folder.data / "tokenizer", recipe)
         self.model, self.manifest, self.reference = self._load()
         self.monitor: Monitor | None = None
         self.evaluation = self._plan_the_evaluation()
@@ -219,7 +231,7 @@ class Training:
             "The model does not fit in the GPU's free memory. Close other programs that use it "
             "and resume, or clone the run with QLoRA."
         ):
-            model = load_model(self.recipe, self.prepared, token_ids)
+            model = load_model(self.recipe, self.prepared, token_ids, keeper.take(self.recipe, self.prepared))
 
         resumed = self.checkpoints.path(self.resumed_step) if self.resumed_step else None
         manifest = (

@@ -32,16 +32,13 @@ from .weights import Weights, finish_widening, grow_vocabulary, load_as_trained
 TRAINABLE_FILE = "trainable.safetensors"
 
 
-def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
-    """`token_ids` are rows of the embedding and the head that an adapter must train as well."""
-    execution = prepared.plan.execution
-    weights = Weights(prepared.model.path, execution.precision, frozenset(), recipe.trust_remote_code)
-    # MXFP4 has 4 bits already. FP8 is widened, and for QLoRA rounded to 4 bits as any other model is.
-    four_bits = execution.method == "qlora" and weights.stored_as in (None, "bitsandbytes", "fp8")
+def load_base(recipe: Recipe, prepared: Prepared) -> Any:
+    """Whatever this reads of the recipe and the plan belongs in `protocol.waiting.BaseLoading`."""
+    execution, (weights, four_bits) = prepared.plan.execution, _weights_of(recipe, prepared)
     if sharded := execution.parallelism == "fsdp":
         from ..distributed import fsdp
     on_gpu = prepared.plan.device.kind != "cpu"
-    if by_unsloth := _suits_unsloth(weights, four_bits, on_gpu):
+    if _suits_unsloth(weights, four_bits, on_gpu):
         with fsdp.loading(prepared.plan) if sharded else nullcontext():
             model = _load_with_unsloth(recipe, prepared, four_bits)
         if weights.stored_as == "mxfp4" and not on_gpu:
@@ -52,7 +49,14 @@ def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
         raise TuneloftError(
             "This model could not be loaded in 4 bits here; the log says why. Use method: lora."
         )
+    return model
 
+
+def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int], base: Any = None) -> Any:
+    """`token_ids` are rows of the embedding and the head that an adapter must train as well."""
+    execution, model = prepared.plan.execution, load_base(recipe, prepared) if base is None else base
+    if sharded := execution.parallelism == "fsdp":
+        from ..distributed import fsdp
     set_seed(recipe.seed)
     grow_vocabulary(model, max(prepared.audit.vocabulary_size, model.config.get_text_config().vocab_size))
     if execution.method == "full":
@@ -61,9 +65,18 @@ def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int]) -> Any:
         for weight in model.parameters():
             weight.requires_grad_(weight in text)
     else:
+        by_unsloth = _suits_unsloth(*_weights_of(recipe, prepared), prepared.plan.device.kind != "cpu")
         model = _add_adapter(model, recipe, token_ids, by_unsloth)
     widen_trainable_weights(model)
     return fsdp.shard(model, prepared.plan) if sharded else model
+
+
+def _weights_of(recipe: Recipe, prepared: Prepared) -> tuple[Weights, bool]:
+    """And whether to load them in 4 bits."""
+    execution = prepared.plan.execution
+    weights = Weights(prepared.model.path, execution.precision, frozenset(), recipe.trust_remote_code)
+    # MXFP4 has 4 bits already. FP8 is widened, and for QLoRA rounded to 4 bits as any other model is.
+    return weights, execution.method == "qlora" and weights.stored_as in (None, "bitsandbytes", "fp8")
 
 
 def _suits_unsloth(weights: Weights, four_bits: bool, on_gpu: bool) -> bool:

@@ -68,7 +68,9 @@ def test_the_end_of_turn_is_learnt_and_reaches_both_merged_matrices(trained, tri
     base, merged = (load_file(folder / "model.safetensors") for folder in (trained.model, out))
 
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
-        assert (base[name] != merged[name]).any(dim=1).nonzero().flatten().tolist() == [END_OF_TURN]
+        # On a GPU, Unsloth adds a row for padding.
+        changed = (base[name] != merged[name][: len(base[name])]).any(dim=1)
+        assert changed.nonzero().flatten().tolist() == [END_OF_TURN]
     assert json.loads((out / "generation_config.json").read_bytes())["eos_token_id"] == [
         END_OF_TURN,
         END_OF_TEXT,

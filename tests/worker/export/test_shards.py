@@ -1,8 +1,10 @@
 """A merged model is written a shard at a time."""
 
 import json
+import threading
 import weakref
 
+import pytest
 from worker_jobs import in_process
 
 from tuneloft.protocol.manifest import Manifest
@@ -12,7 +14,7 @@ from tuneloft.recipe import Recipe
 NAMES = [f"model.layers.{layer}.self_attn.q_proj.weight" for layer in range(5)]
 
 
-def merge_into_shards_of_two(folder):
+def merge_into_shards_of_two(folder, shards_of_ram):
     """Each written weight's file and value, and how many of earlier shards were still held at each step."""
     import torch
     from safetensors.torch import load_file, save_file
@@ -29,16 +31,21 @@ def merge_into_shards_of_two(folder):
     save_file(update, folder / "adapter_model.safetensors")
     config = {"r": 4, "lora_alpha": 2, "fan_in_fan_out": False}
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    saved, held = [], []
+    saved, held, overlaps = [], [], shards_of_ram < 100
+    next_is_made = threading.Event()
 
     def save_and_watch(shard, *arguments, **options):
         saved.extend(map(weakref.ref, shard.values()))
+        assert not overlaps or next_is_made.wait(30)
         save_file(shard, *arguments, **options)
 
     def progress(stage, done, total):
         held.append((done, total, sum(tensor() is not None for tensor in saved)))
+        if done == 3:
+            next_is_made.set()
 
     merging.SHARD_BYTES, merging.save_file = 64, save_and_watch
+    merging.SHARDS_OF_RAM_TO_OVERLAP = shards_of_ram
     recipe = Recipe(model="base", dataset="rows")
     base = Snapshot(name="base", commit=None, path=folder / "base", weight_bytes=320)
     manifest = Manifest.model_construct(
@@ -51,11 +58,14 @@ def merge_into_shards_of_two(folder):
     }, held
 
 
-def test_shards_are_indexed_and_only_one_is_held(tmp_path):
+@pytest.mark.parametrize(
+    ("shards_of_ram", "most_held"), [(4, 2), (2**60, 0)], ids=["overlapped", "little RAM"]
+)
+def test_shards_are_indexed_and_at_most_one_is_being_written(tmp_path, shards_of_ram, most_held):
     for name in ("base", "out"):
         (tmp_path / name).mkdir()
 
-    written, held = in_process(merge_into_shards_of_two, tmp_path)
+    written, held = in_process(merge_into_shards_of_two, tmp_path, shards_of_ram)
 
     files = [f"model-0000{number}-of-00003.safetensors" for number in (1, 1, 2, 2, 3)]
     assert [written[name] for name in NAMES] == list(zip(files, [1, 1, 3, 1, 1], strict=True))
@@ -63,4 +73,5 @@ def test_shards_are_indexed_and_only_one_is_held(tmp_path):
         "metadata": {"total_size": 160},
         "weight_map": dict(zip(NAMES, files, strict=True)),
     }
-    assert held == [(done, 5, 0) for done in range(5)]
+    assert [one[:2] for one in held] == [(done, 5) for done in range(5)]
+    assert max(one[2] for one in held) <= most_held

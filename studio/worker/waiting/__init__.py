@@ -1,0 +1,1 @@
+"""A worker that is started before its job is known."""
