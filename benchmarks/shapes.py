@@ -162,7 +162,11 @@ CHECKPOINTS: dict[str, dict[str, Any]] = {
 }
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-70b": {"model_type": "llama", **_sizes(8192, 28672, 80, 64, 8, 128256)},
-    "llama-8b": {"model_type": "llama", **_sizes(4096, 14336, 32, 32, 8, 128256)},
+    "llama-8b": {
+        "model_type": "llama",
+        **_sizes(4096, 14336, 32, 32, 8, 128256),
+        "max_position_embeddings": 131072,
+    },
     # Llama 2's, with a vocabulary large enough for the tokenizer.
     "llama-7b": {"model_type": "llama", **_sizes(4096, 11008, 32, 32, 32, 49152)},
     "llama-1b": {"model_type": "llama", **_sizes(2048, 8192, 16, 32, 8, 128256), **_TIED},
