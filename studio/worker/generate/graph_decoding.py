@@ -277,6 +277,8 @@ class GraphDecoder:
         # Growing costs new graphs, so it is done ahead, but not far past what the rows could ever fill.
         usable = sum(pages_for(len(row.request.prompt) + row.request.max_tokens) for row in rows)
         ahead = max(cache.pages, pages + len(rows) * pages_for(GROWTH[self._device.type]))
+        # Until a first prompt has been read, what a page takes is not known.
+        ahead = ahead if cache.layers else 0
         more_pages = pages and max(pages, min(ahead, usable - cache.pages + 1), cache.pages // 4)
         unseated = 2 * self._most_rows - cache.seats + 1
         more_seats = seats and max(seats, min(cache.seats, unseated) if cache.is_recurrent else unseated)

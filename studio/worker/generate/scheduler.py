@@ -187,7 +187,7 @@ class _Batch:
         # Rows whose prompts have been read, oldest first.
         self.held: list[ActiveRow] = []
         self._under_way: _Pass | None = None
-        # After a lack of memory, no row is admitted until one has ended.
+        # Once the decoder has had no room, no row is admitted until one has ended.
         self._is_full = False
 
     def step(self) -> list[TokenEvent]:
@@ -225,6 +225,7 @@ class _Batch:
             if admitted := [self.waiting.popleft() for _ in range(count)]:
                 self.held += admitted
                 return _Pass(admitted, decoder.read(admitted))
+            self._is_full = True
         while rows and not decoder.make_room(rows):
             if not is_settled:
                 return None
