@@ -29,6 +29,7 @@ from studio_process import TUNELOFT, StudioProcess, end_workers, wait_until, wor
 from tuneloft.files import files_in
 from tuneloft.home import Home
 from tuneloft.queue.endings import MAX_RESTARTS
+from tuneloft.queue.waiting import register
 from tuneloft.service import runs
 from tuneloft.store import adapters
 from tuneloft.store.database import Store
@@ -163,7 +164,7 @@ class Soak:
             self.kill_server()
         self.disk.leave_free(megabytes)
         until = time.monotonic() + 5 * self.longest_pause
-        wait_until(lambda: not workers_of(self.studio.home) or time.monotonic() > until)
+        wait_until(lambda: not at_work(self.store.home) or time.monotonic() > until)
         if not with_server:
             self.disk.leave_free(0)
             self.studio.start()
@@ -172,6 +173,12 @@ class Soak:
         self.studio.client.get("/api/storage").raise_for_status()
         self.disk.make_room()
         return f": {megabytes} MB left"
+
+
+def at_work(home):
+    """Without the workers that wait for a job."""
+    waiting = {str(one.place.path) for one in register.listed(home)}
+    return [one for one in workers_of(home.root) if one.info["environ"]["TUNELOFT_JOB"] not in waiting]
 
 
 def kill_leaders(home):
@@ -202,7 +209,7 @@ def check(store, reference):
     with closing(sqlite3.connect(store.home.database)) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert database.execute("PRAGMA foreign_key_check").fetchall() == []
-    assert workers_of(store.home.root) == []
+    assert at_work(store.home) == []
     return worst, went_back
 
 

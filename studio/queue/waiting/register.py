@@ -7,7 +7,7 @@ from math import ceil
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from ...hardware.device import Device
 from ...home import Home
@@ -77,10 +77,11 @@ class Listed(NamedTuple):
 def listed(home: Home) -> list[Listed]:
     found = []
     for place in map(WaitingFolder, sorted(folder_of(home).glob("worker-*"))):
-        if (text := place.read("listing")) and is_running(
-            (listing := Listing.model_validate_json(text)).worker
-        ):
-            found.append(Listed(place, listing, place.readiness()))
+        # One that has a job is not listed.
+        with suppress(ValidationError):
+            listing = Listing.model_validate_json(place.read("listing") or "")
+            if is_running(listing.worker):
+                found.append(Listed(place, listing, place.readiness()))
     return found
 
 
