@@ -39,12 +39,16 @@ def show_data(
     max_length: Annotated[int | None, Option(help="With --model: where rows are cut.")] = None,
     thinking: Annotated[bool | None, Option(help="With --model: from the data by default.")] = None,
     trust_remote_code: Annotated[bool | None, Option(help="With --model: run its own code.")] = None,
+    image: Annotated[str | None, Option(help="Each row's image, as in '{id}.jpg', or 'none'.")] = None,
+    max_image_size: Annotated[int | None, Option(help="With --model: in pixels a side.")] = None,
 ) -> None:
     """Show the examples that a file gives, and the rows that are skipped."""
     reading = {"system": system, "prompt": prompt, "answer": answer, "task": task, "train_on": train_on}
+    reading["image"] = image
     of_model = {
         "chat_template": chat_template,
         "max_length": max_length,
+        "max_image_size": max_image_size,
         "thinking": thinking,
         "trust_remote_code": trust_remote_code,
     }

@@ -103,7 +103,7 @@ def _parse(changes: Changes) -> dict[str, Any]:
             raise InputError(f"--set {change} has no value. Write SETTING=VALUE, as in --set epochs=2.")
         try:
             # Templates and names are taken as typed: YAML would read {text} as a mapping.
-            is_text = setting in ("name", "system", "prompt", "answer")
+            is_text = setting in ("name", "system", "prompt", "answer", "image")
             parsed[setting] = value if is_text else read_yaml(value)
         except (yaml.YAMLError, RecursionError):
             raise InputError(f"--set {change} cannot be read. Write the value as a recipe has it.") from None

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import httpx
 
+from ..data.importing import with_its_images
 from ..data.limits import check_file_size
 from ..data.readers import folders
 from ..errors import ConflictError, DeviceBusyError, InputError, NotFoundError, TuneloftError
@@ -91,8 +92,9 @@ class RemoteConnection:
             raise TuneloftError(f"{self._url} does not answer as a studio does. Check the address.") from None
 
     def add_path(self, path: Path) -> DatasetView:
-        if path.is_dir():
-            with folders.packed(folders.in_folder(path), Path(tempfile.gettempdir())) as packed:
+        members = folders.in_folder(path) if path.is_dir() else with_its_images(path)
+        if members or path.is_dir():
+            with folders.packed(members, Path(tempfile.gettempdir())) as packed:
                 return self.upload(path.name, packed)
         if not path.is_file():
             raise InputError(f"{path} is not a file or a folder. Name the data itself, such as train.jsonl.")

@@ -16,8 +16,10 @@ from ..errors import InputError
 from ..files import as_text, atomic_write
 from ..protocol.specs import Progress
 from . import joining, limits
+from .images.catalog import ImageWriter
+from .images.references import IMAGE_FILE
 from .passages import DOCUMENTS, Block, passages, prose_blocks
-from .readers import delimited, folders, json_rows, parquet, pdf, prose, web_page, word, workbook
+from .readers import beside, delimited, folders, json_rows, parquet, pdf, prose, web_page, word, workbook
 from .readers.decoding import open_text
 from .readers.hub import HubSplit
 from .readers.hub_selection import HubSelection
@@ -41,20 +43,37 @@ def no_progress(stage: str, done: int, total: int) -> None:
     pass
 
 
-def import_file(file: Path, table: Path, progress: Progress = no_progress) -> Table:
-    """`file` may be a folder or a zip."""
+def import_file(file: Path, table: Path, progress: Progress = no_progress, is_local: bool = False) -> Table:
+    """`file` may be a folder or a zip. One that `is_local`, and no upload, may name images beside it."""
     if not (file.is_file() or file.is_dir()):
         raise InputError(f"{file} is {'not a file' if file.exists() else 'not there'}. Check the path.")
     notes: list[str] = []
     with new_folder(table) as folder, ExitStack() as stack:
-        if (members := _members(file, stack)) is None:
-            format, rows = stack.enter_context(_open_rows(file, folder, notes, progress))
+        images = ImageWriter(folder)
+        if (members := (is_local and with_its_images(file)) or _members(file, stack)) is None:
+            format, rows = stack.enter_context(_open_rows(file, folder, notes, progress, images))
         else:
             # Beside the table, and named like it, so that what a killed import leaves is found.
             scratch = stack.enter_context(tempfile.TemporaryDirectory(".partial", folder.name, table.parent))
             name = as_text(file.resolve().name)
-            format, rows = joining.join(members, name, Path(scratch), _import_member, notes, progress)
-        return write_table(folder, rows, format, notes)
+            read = partial(_import_member, images)
+            format, rows = joining.join(members, name, Path(scratch), read, notes, progress, images)
+        return write_table(folder, rows, format, notes, images)
+
+
+def with_its_images(file: Path) -> list[folders.Member]:
+    """A table of this machine, and the images in or beneath its folder that it names. Empty if none."""
+    if not beside.may_name_images(file):
+        return []
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix="tuneloft-") as scratch,
+            _open_rows(file, Path(scratch), [], no_progress, None) as (_, rows),
+        ):
+            return beside.members(file, (row for row in rows if isinstance(row, Row)))
+    except InputError:
+        # The import says what is wrong with it.
+        return []
 
 
 def _members(file: Path, stack: ExitStack) -> list[folders.Member] | None:
@@ -67,10 +86,10 @@ def _members(file: Path, stack: ExitStack) -> list[folders.Member] | None:
     return stack.enter_context(folders.in_zip(stream, as_text(file.name)))
 
 
-def _import_member(file: Path, name: str, table: Path) -> None:
+def _import_member(images: ImageWriter, file: Path, name: str, table: Path) -> None:
     notes: list[str] = []
     table.mkdir()
-    with _open_rows(file, table, notes, no_progress, name) as (format, rows):
+    with _open_rows(file, table, notes, no_progress, images, name) as (format, rows):
         if format in ("Markdown", "Text"):
             blocks = prose_blocks((row for row in rows if isinstance(row, Row)), format == "Markdown")
             format, rows = _document(blocks, name)
@@ -91,25 +110,34 @@ def import_hub(
     def read(source: HubSplit) -> Iterator[Row | Skip]:
         notes.append(source.description)
         if source.is_text:
-            return _hub_files(source, folder, notes, progress)
-        return _reporting(source.rows(notes), lambda done: progress("Downloading", done, source.row_count))
+            return _hub_files(source, folder, notes, progress, images)
+        rows = source.rows(notes, images)
+        return _reporting(rows, lambda done: progress("Downloading", done, source.row_count))
 
     with new_folder(table) as folder:
-        return write_table(folder, selection.rows(read, notes), "Hub", notes)
+        images = ImageWriter(folder)
+        return write_table(folder, selection.rows(read, notes), "Hub", notes, images)
 
 
-def _hub_files(source: HubSplit, folder: Path, notes: list[str], progress: Progress) -> Iterator[Row | Skip]:
+def _hub_files(
+    source: HubSplit, folder: Path, notes: list[str], progress: Progress, images: ImageWriter
+) -> Iterator[Row | Skip]:
     numbers = itertools.count(1)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         for file in source.download(Path(scratch), progress):
-            with _open_rows(file, folder, notes, progress) as (_, rows):
+            with _open_rows(file, folder, notes, progress, images) as (_, rows):
                 for item, number in zip(rows, numbers, strict=False):
                     yield Row(number, item.cells) if isinstance(item, Row) else Skip(number, item.reason)
 
 
 @contextmanager
 def _open_rows(
-    file: Path, scratch: Path, notes: list[str], progress: Progress, name: str | None = None
+    file: Path,
+    scratch: Path,
+    notes: list[str],
+    progress: Progress,
+    images: ImageWriter | None,
+    name: str | None = None,
 ) -> Iterator[tuple[str, Iterator[Row | Skip]]]:
     """The file's format, and its rows."""
     limits.check_file_size(file.stat().st_size)
@@ -117,7 +145,7 @@ def _open_rows(
     with _open_unpacked(file, name, scratch, progress) as stream:
         size = stream.seek(0, 2)
         stream.seek(0)
-        format, rows = _read(stream, Path(re.sub(r"(?i)\.gz(ip)?$", "", name)), notes, progress)
+        format, rows = _read(stream, Path(re.sub(r"(?i)\.gz(ip)?$", "", name)), notes, progress, images)
         if format == DOCUMENTS:
             yield format, rows
             return
@@ -194,7 +222,7 @@ def _document(blocks: Iterator[Block], name: str) -> tuple[str, Iterator[Row | S
 
 
 def _read(
-    stream: BinaryIO, name: Path, notes: list[str], progress: Progress
+    stream: BinaryIO, name: Path, notes: list[str], progress: Progress, images: ImageWriter | None
 ) -> tuple[str, Iterator[Row | Skip]]:
     start, suffix = stream.read(64), name.suffix.lower()
     stream.seek(0)
@@ -202,7 +230,7 @@ def _read(
         if start.startswith(signature):
             raise InputError(f"{name} {problem}.")
     if start.startswith(b"PAR1\x15"):
-        return "Parquet", parquet.read(stream, notes)
+        return "Parquet", parquet.read(stream, notes, images)
     if start.startswith(_ZIP):
         if (format := _office_format(stream, str(name))) is None:
             raise InputError(f"{name} is a zip inside another file. Unpack it, or add it by itself.")
@@ -213,6 +241,11 @@ def _read(
         return _document(pdf.read(stream, str(name), notes, partial(progress, "Reading pages")), str(name))
     if suffix in (".pdf", ".docx") and start:
         raise InputError(f"{name} is damaged, or is no {suffix[1:].upper()} file. Copy or save it again.")
+    if IMAGE_FILE.search(name.name):
+        raise InputError(
+            f"{name} is one image. Give a folder or a zip of them, with a folder for each label, or with a "
+            "CSV that names each image beside its answer."
+        )
     if (text := open_text(stream, notes)) is None:
         raise InputError(f"{name} holds binary data, not text. Give {_FORMATS}.")
     opening = text.read(2**20).lstrip()

@@ -1,5 +1,6 @@
 """Several files become one table: documents as passages, or the shards of a table one after the other."""
 
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,8 +10,9 @@ from pathlib import Path
 from ..errors import InputError
 from ..protocol.specs import Progress
 from . import limits
+from .images.catalog import ImageWriter
 from .passages import DOCUMENTS
-from .readers import folders, pdf
+from .readers import folders, image_files, pdf
 from .readers.folders import Member
 from .table import Row, Skip, TableFolder, fold, row_number
 
@@ -50,19 +52,30 @@ class _Part:
 
     @property
     def split(self) -> str | None:
-        """By the last part of its path that names one: training_data/test.csv is a test."""
-        for step in reversed(self.name.lower().split("/")):
-            for split, words in _SPLITS.items():
-                if not words.isdisjoint(re.findall(r"[a-z]+", step)):
-                    return split
-        return None
+        return _split_of(self.name)
+
+
+def _split_of(path: str) -> str | None:
+    """By the last part of it that names one: training_data/test.csv is a test."""
+    for step in reversed(path.lower().split("/")):
+        for split, words in _SPLITS.items():
+            if not words.isdisjoint(re.findall(r"[a-z]+", step)):
+                return split
+    return None
 
 
 def join(
-    members: list[Member], name: str, scratch: Path, read: ReadFile, notes: list[str], progress: Progress
+    members: list[Member],
+    name: str,
+    scratch: Path,
+    read: ReadFile,
+    notes: list[str],
+    progress: Progress,
+    images: ImageWriter,
 ) -> tuple[str, Iterator[Row | Skip]]:
     """The format and the rows. Each file is read by itself first, so one that fails half way gives none."""
-    files = []
+    pictures = [member for member in members if member.is_image]
+    members, files = [member for member in members if not member.is_image], []
     for place, member in enumerate(members):
         progress("Unpacking", place, len(members))
         files.append(folders.on_disk(member, scratch / f"{place}.file"))
@@ -82,17 +95,65 @@ def join(
             continue
         parts.append(_Part(file.name, TableFolder(scratch / str(place))))
         limits.check_file_size(size := size + parts[-1].rows.table.size_bytes)
-    if others := [file.name for file in files if file.problem == folders.NOT_READ]:
+    others = [file.name for file in files if file.problem == folders.NOT_READ]
+    if _are_labelled(pictures, parts):
+        pictures = _for_training(pictures, problems)
+        rows = image_files.labelled_rows(pictures, name, notes)
+        _store(pictures, scratch, images, notes, progress)
+        if others := others + [part.name for part in parts]:
+            problems.append(f"{_listed(others)}, since this is a set of images.")
+        notes += [LEFT_OUT + problem for problem in problems]
+        return image_files.IMAGE_FOLDERS, rows
+    reasons: list[str] = []
+    chosen = _choose(parts, reasons) if parts else []
+    if image_files.are_meant_for((part.rows for part in chosen), pictures) and not chosen[0].is_document:
+        _store(pictures, scratch, images, notes, progress)
+    else:
+        others = sorted(others + [picture.name for picture in pictures]) if pictures else others
+    if others:
         problems.append(f"{_listed(others)} {'is' if len(others) == 1 else 'are'} in no format that is read.")
     if not parts:
         causes = " ".join(problems[:_NAMES_SHOWN]) or "It holds no files."
         raise InputError(f"Nothing in {name} can be read. {causes} Give tables, or PDF, DOCX, HTML or text.")
-    chosen = _choose(parts, problems)
-    notes.append(_summary(chosen))
-    notes += [LEFT_OUT + problem for problem in problems]
+    notes.insert(0, _summary(chosen))
+    notes += [LEFT_OUT + problem for problem in problems + reasons]
     for part in chosen:
         notes += [note if part.name in note else f"{part.name}: {note}" for note in part.rows.table.notes]
-    return ", ".join(dict.fromkeys(part.rows.table.format for part in chosen)), _rows(chosen)
+    return ", ".join(dict.fromkeys(part.rows.table.format for part in chosen)), _rows(chosen, images)
+
+
+def _are_labelled(pictures: list[Member], parts: list[_Part]) -> bool:
+    """Whether the images are the data. A list of the labels may lie beside their folders."""
+    data = [part for part in parts if part.is_data]
+    if not pictures or not data:
+        return bool(pictures) and (not parts or len(set(image_files.labels_of(pictures).values())) > 1)
+    is_list = all(re.fullmatch(r"(labels?|classes|class_names)_txt", fold(Path(p.name).name)) for p in data)
+    return is_list and all(part.is_document for part in data)
+
+
+def _for_training(pictures: list[Member], problems: list[str]) -> list[Member]:
+    """Only the folders above a label's can name a split: a train may be what the picture shows."""
+    splits = [_split_of(posixpath.dirname(posixpath.dirname(picture.name))) for picture in pictures]
+    if "training" not in splits or "held out" not in splits:
+        return pictures
+    problems.append(
+        f"{splits.count('held out'):,} images in a folder that is named as a split that is not for training. "
+        "Use it as `eval_dataset`."
+    )
+    return [picture for picture, split in zip(pictures, splits, strict=True) if split != "held out"]
+
+
+def _store(
+    pictures: list[Member], scratch: Path, images: ImageWriter, notes: list[str], progress: Progress
+) -> None:
+    image_files.store(pictures, scratch, images, progress)
+    names, different = images.catalog.names, len(set(images.catalog.names.values()))
+    note = f"{len(names):,} image{' was' if len(names) == 1 else 's were'} read."
+    if different < len(names):
+        note += f" {len(names) - different:,} of them repeat another, and are stored once."
+    if unread := [picture.name for picture in pictures if picture.name not in names]:
+        note += f" {_listed(unread)} could not be, so a row that names one is skipped."
+    notes.append(note)
 
 
 def _check_pages(files: list[Member]) -> None:
@@ -151,7 +212,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _rows(parts: list[_Part]) -> Iterator[Row | Skip]:
+def _rows(parts: list[_Part], images: ImageWriter) -> Iterator[Row | Skip]:
     spellings: dict[str, str] = {}
     last = 0
     for part in parts:
@@ -166,3 +227,4 @@ def _rows(parts: list[_Part]) -> Iterator[Row | Skip]:
                 yield Row(last, {names[name]: value for name, value in item.cells.items()})
             else:
                 yield Skip(last, f"{part.name}, row {item.row}: {item.reason}")
+        images.catalog.folders.append((last, posixpath.dirname(part.name)))

@@ -14,8 +14,13 @@ MAX_EXPANSION = 200
 MAX_WORKBOOK_BYTES = 2**30
 # So is a JSON object that holds a table by column or by id.
 MAX_DOCUMENT_CHARACTERS = 100_000_000
-# In a folder or a zip.
+# In a folder or a zip, apart from its images.
 MAX_FILES = 10_000
+MAX_IMAGES = 200_000
+# Of one image, which takes four bytes a pixel while it is read.
+MAX_PIXELS = 80_000_000
+MAX_IMAGE_BYTES = 100 * 2**20
+MAX_ASPECT_RATIO = 200
 # Of all the PDFs in a dataset.
 MAX_PAGES = 50_000
 # These are parsed whole, into many times their size.
@@ -28,6 +33,11 @@ def check_files(count: int) -> None:
         raise InputError(
             f"There are over {MAX_FILES:,} files, which is the limit. Give a folder with fewer, or join them."
         )
+
+
+def check_images(count: int) -> None:
+    if count > MAX_IMAGES:
+        raise InputError(f"There are over {MAX_IMAGES:,} images, which is the limit. Use a part of them.")
 
 
 def check_pages(count: int) -> None:

@@ -1,6 +1,6 @@
 """The rows that `mix` adds to training. They are never held out, and never repeated to fill a share."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,12 +19,13 @@ class Draw:
     rows: set[int]
     note: str
     has_reasoning: bool
+    has_images: bool = False
 
 
 def mixed_mappers(recipe: Recipe, tables: Sequence[Path], task: str) -> dict[Source, Mapper]:
     mappers = {}
     for place, (entry, table) in enumerate(zip(recipe.mix, tables, strict=False)):
-        templates = entry.model_dump(include={"system", "prompt", "answer"})
+        templates = entry.model_dump(include={"system", "prompt", "answer", "image"})
         mapping = Mapping.model_validate({**templates, "task": task, "train_on": recipe.train_on})
         try:
             mappers[MIXED[place]] = Mapper(TableFolder(table), mapping)
@@ -34,7 +35,13 @@ def mixed_mappers(recipe: Recipe, tables: Sequence[Path], task: str) -> dict[Sou
 
 
 def draw(
-    recipe: Recipe, place: int, mapper: Mapper, own_rows: int, held_out: Container[int], progress: Progress
+    recipe: Recipe,
+    place: int,
+    mapper: Mapper,
+    own_rows: int,
+    held_out: Container[int],
+    held_out_images: Iterable[str],
+    progress: Progress,
 ) -> Draw:
     """For one entry. `own_rows` counts the main dataset's training rows."""
     survey, name = Survey(mapper, progress), f"Mixed dataset {place + 1}"
@@ -42,12 +49,15 @@ def draw(
         raise InputError(f"In {name.lower()}: {nothing_usable(survey.skip_reasons, FIX_THE_ROWS)}")
     share = recipe.mix[place].share
     wanted = max(1, round(own_rows * share / (1 - sum(entry.share for entry in recipe.mix))))
-    free = [row for row, prompt in survey if prompt not in held_out]
+    showing = survey.showing(held_out_images)
+    free = [row for row, prompt in survey if prompt not in held_out and prompt not in showing]
     rows = set(sorted(free, key=lambda row: lot(recipe.seed, row))[:wanted])
 
     note = f"{name} adds {len(rows):,} of its {len(survey.rows):,} usable rows to {own_rows:,} of your own."
     if len(rows) < wanted:
         note += f" A share of {share:g} would take {wanted:,}, and no row is repeated."
     if leaking := len(survey.rows) - len(free):
-        note += f" It has {leaking:,} with a held-out prompt, which are left out."
-    return Draw(rows, note, survey.has_reasoning)
+        note += (
+            f" It has {leaking:,} with a held-out prompt{' or image' * bool(showing)}, which are left out."
+        )
+    return Draw(rows, note, survey.has_reasoning, bool(survey.images))

@@ -4,11 +4,13 @@ audit.json        the Audit
 train/ held_out/  token files, in the order of the source. For GRPO, `requests` holds each row's example
 held_out.jsonl    for each row of held_out/, its example and its source `row`
 tokenizer/        what the trainer loads and exports ship
+images/           the files of the images that the token files name
 findings/ views/  the rows of each finding, and every row's decoded tokens, for the pages
 """
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from datetime import date
@@ -24,8 +26,11 @@ from ..tasks import TASKS, task_named
 from .audit.auditor import Auditor, histogram, room_for, suggest
 from .audit.offers import Offer, TemplateTrial
 from .audit.report import MIXED, Audit, Source, source_title
+from .examples.images import NO_IMAGES, ONLY_SUPERVISED
 from .examples.mapper import FIX_THE_ROWS, Example, Mapper, nothing_usable
 from .examples.mapping import Mapping
+from .images.sight import sight_of, why_blind
+from .images.store import IMAGES, ImageStore
 from .importing import new_folder, no_progress
 from .mixing import Draw, draw, mixed_mappers
 from .split import Split, Survey
@@ -36,7 +41,7 @@ from .tokens.tokenizer import replacement_template, set_up_tokenizer
 
 _SETTINGS = {
     *("model", "start_from", "chat_template", "thinking", "special_tokens"),
-    *("holdout", "seed", "max_length", "trust_remote_code", "max_rows", "mix"),
+    *("holdout", "seed", "max_length", "trust_remote_code", "max_rows", "mix", "max_image_size"),
 }
 _TOKENIZER_FILES = (
     "*token*",
@@ -45,6 +50,7 @@ _TOKENIZER_FILES = (
     "chat_template*",
     "additional_chat_templates/*",
     "config.json",
+    "*processor_config.json",
     "generation_config.json",
 )
 _BATCH_CHARACTERS = 200_000
@@ -62,11 +68,12 @@ def prepare_data(
     may_be_empty: bool = False,
     mix_tables: Sequence[Path] = (),
     inherited: Sequence[int] = (),
+    model_folder: Path | None = None,
 ) -> Path:
     """The prepared folder, under `cache`. It is never changed once it is there.
 
     With `may_be_empty`, data of which the model can take no row still gets its audit. `inherited` are
-    prompts to hold out.
+    prompts to hold out. `model_folder` has the image processor, where the tokenizer's folder is another.
     """
     recipe = recipe.model_copy(update={"chat_template": replacement_template(recipe, tokenizer_folder)})
     mappers: dict[Source, Mapper] = {"dataset": Mapper(TableFolder(table), Mapping.from_recipe(recipe))}
@@ -75,11 +82,12 @@ def prepare_data(
     mappers |= mixed_mappers(recipe, mix_tables, mappers["dataset"].task)
     if task_named(recipe.task).writes_answers and context_length:
         context_length = _room_for_prompts(recipe, context_length)
-    path = cache / _key(recipe, mappers.values(), tokenizer_folder, context_length, may_be_empty, inherited)
+    folders = tokenizer_folder, model_folder or tokenizer_folder
+    path = cache / _key(recipe, mappers.values(), folders, context_length, may_be_empty, inherited)
     if not path.exists():
         with new_folder(path) as folder:
             audit = _prepare(
-                folder, recipe, mappers, tokenizer_folder, context_length, progress, may_be_empty, inherited
+                folder, recipe, mappers, folders, context_length, progress, may_be_empty, inherited
             )
             (folder / "audit.json").write_text(audit.model_dump_json(indent=2), encoding="utf-8")
     return path
@@ -101,7 +109,7 @@ def _room_for_prompts(recipe: Recipe, context_length: int) -> int:
     return context_length - recipe.max_completion_length
 
 
-def _key(recipe: Recipe, mappers: Iterable[Mapper], tokenizer: Path, *others: object) -> str:
+def _key(recipe: Recipe, mappers: Iterable[Mapper], folders: Iterable[Path], *others: object) -> str:
     settings = recipe.model_dump(include={*Mapping.model_fields, *_SETTINGS})
     tables = [(mapper.table.table.checksum, mapper.table.table.notes) for mapper in mappers]
     libraries = [version("transformers"), version("tokenizers")]
@@ -111,7 +119,13 @@ def _key(recipe: Recipe, mappers: Iterable[Mapper], tokenizer: Path, *others: ob
     # With our own source in the key, an update never serves tokens that it would not make.
     files = sorted(file for part in ("data", "recipe", "tasks") for file in (_PACKAGE / part).rglob("*.py"))
     files += sorted(
-        {file for pattern in _TOKENIZER_FILES for file in tokenizer.glob(pattern) if file.is_file()}
+        {
+            file
+            for one in folders
+            for pattern in _TOKENIZER_FILES
+            for file in one.glob(pattern)
+            if file.is_file()
+        }
     )
     for file in files:
         content = file.read_bytes()
@@ -125,24 +139,39 @@ def _prepare(
     folder: Path,
     recipe: Recipe,
     mappers: dict[Source, Mapper],
-    tokenizer_folder: Path,
+    folders: tuple[Path, Path],
     context_length: int | None,
     progress: Progress,
     may_be_empty: bool,
     inherited: Sequence[int],
 ) -> Audit:
-    dataset = mappers["dataset"]
+    dataset, (tokenizer_folder, model_folder) = mappers["dataset"], folders
     task = TASKS[dataset.task]
     survey = Survey(dataset, progress)
+    if count := survey.skip_reasons[ONLY_SUPERVISED]:
+        raise InputError(
+            f"{count:,} of the rows have images, and {task.name.upper()} cannot learn from images. Set "
+            f"`task: sft`, or `image: {NO_IMAGES}` to train on the text alone."
+        )
     if not survey.rows:
         raise nothing_usable(survey.skip_reasons, FIX_THE_ROWS)
     share = 0 if "evaluation" in mappers else recipe.holdout
     split = survey.split(recipe.model_copy(update={"holdout": share}), inherited)
-    draws = _draws(recipe, mappers, split, progress)
+    judged = Survey(mappers["evaluation"]) if _needs_survey_of_evaluation(mappers) else None
+    draws = _draws(recipe, mappers, split, survey, judged, progress)
+    has_images = survey.images or (judged and judged.images) or any(one.has_images for one in draws.values())
+    if has_images and (problem := why_blind(model_folder, recipe.model)):
+        raise InputError(problem)
     data_has_reasoning = survey.has_reasoning or any(one.has_reasoning for one in draws.values())
 
     progress("Loading the tokenizer", 0, 0)
-    setup = set_up_tokenizer(tokenizer_folder, recipe, task.has_prompts, data_has_reasoning)
+    seeing = (model_folder, folder / "tokenizer") if has_images else None
+    setup = set_up_tokenizer(tokenizer_folder, recipe, task.has_prompts, data_has_reasoning, seeing)
+    if sight_of(setup.tokenizer) and not seeing:
+        # A run on text that goes on from one with images hands on its processor.
+        for file in tokenizer_folder.glob("*processor_config.json"):
+            (folder / "tokenizer").mkdir(exist_ok=True)
+            shutil.copyfile(file, folder / "tokenizer" / file.name)
     setup.tokenizer.save_pretrained(folder / "tokenizer")
     max_length = min(recipe.max_length, context_length or recipe.max_length)
     everything = recipe.train_on == "everything"
@@ -152,7 +181,9 @@ def _prepare(
 
     with ExitStack() as files:
         prompts, held_out = split.prompts.keys(), split.held_out
-        auditor = Auditor(folder, files, setup.tokenizer, dataset.task, max_length, prompts, held_out)
+        auditor = Auditor(
+            folder, files, setup.tokenizer, dataset.task, max_length, prompts, held_out, survey.images
+        )
         for source, mapper in mappers.items():
             stage = "Tokenising" if source == "dataset" else f"Tokenising {source_title(source)}"
             taken = split.taken if source == "dataset" else draws[source].rows if source in draws else None
@@ -173,7 +204,12 @@ def _prepare(
                     elif source == "dataset":
                         auditor.leave_out(item.row)
             auditor.findings.explain("unused_columns", source, mapper.column_notes())
-    offer = trial.offer(tokenizer_folder, recipe, task.name, data_has_reasoning) if setup.template else None
+    # No other template has a place for an image.
+    can_change = setup.template and not has_images
+    offer = trial.offer(tokenizer_folder, recipe, task.name, data_has_reasoning) if can_change else None
+    for id, (source, _) in auditor.images.items():
+        ImageStore(folder / IMAGES).take(id, ImageStore(mappers[source].table.path / IMAGES))
+    image_tokens = [tokens for _, tokens in auditor.images.values()]
 
     train, held = TokenFile(folder / "train"), TokenFile(folder / "held_out")
     sizes = np.array(auditor.lengths or [0])
@@ -200,7 +236,8 @@ def _prepare(
             "this model. Shorten such rows, or split them into several."
         )
     if share and not len(held):
-        notes.append("No rows are held out: there are too few different prompts to spare any.")
+        spared = "images" if survey.images else "prompts"
+        notes.append(f"No rows are held out: there are too few different {spared} to spare any.")
     if not task.writes_answers and (unused := auditor.never_trained(recipe.special_tokens)):
         notes.append(f"No trained text holds {', '.join(unused[:10])}, so the model will not write it.")
     if recipe.train_on != "answers" and task.weighs_tokens:
@@ -233,6 +270,11 @@ def _prepare(
         notes=notes,
         rows_without_answers=auditor.rows_without_answers,
         teachers=sorted({name for table in learnt_from for name in table.teachers}),
+        images=len(image_tokens),
+        image_tokens=sum(image_tokens),
+        most_image_tokens=max(image_tokens, default=0),
+        image_uses=len(auditor.image_uses),
+        image_use_tokens=sum(auditor.image_uses),
     )
 
 
@@ -245,15 +287,26 @@ def _advice(longer: int | None, shortest: int, most: int, offer: Offer | None) -
     return f"Set `max_length: {longer}`." if longer else "Correct the rows, or choose another model."
 
 
+def _needs_survey_of_evaluation(mappers: dict[Source, Mapper]) -> bool:
+    evaluation = mappers.get("evaluation")
+    return evaluation is not None and (MIXED[0] in mappers or bool(evaluation.table.table.images))
+
+
 def _draws(
-    recipe: Recipe, mappers: dict[Source, Mapper], split: Split, progress: Progress
+    recipe: Recipe,
+    mappers: dict[Source, Mapper],
+    split: Split,
+    own: Survey,
+    judged: Survey | None,
+    progress: Progress,
 ) -> dict[Source, Draw]:
     if not (mixed := [source for source in MIXED if source in mappers]):
         return {}
-    judged_on = set(Survey(mappers["evaluation"]).prompts) if "evaluation" in mappers else split.held_out
+    judged_on = set(judged.prompts) if judged else split.held_out
+    images = (judged or own).images_with(judged_on)
     own_rows = sum(split.prompts[prompt] for prompt in split.trained)
     return {
-        source: draw(recipe, place, mappers[source], own_rows, judged_on, progress)
+        source: draw(recipe, place, mappers[source], own_rows, judged_on, images, progress)
         for place, source in enumerate(mixed)
     }
 

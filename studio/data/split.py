@@ -1,8 +1,8 @@
 """Which of a dataset's rows a run takes, and which of those it holds out."""
 
 from array import array
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ..protocol.specs import Progress, TrainedRows
@@ -11,6 +11,7 @@ from .audit.auditor import choose_held_out, fingerprint, prompt_key
 from .examples.mapper import Example, Mapper
 from .examples.mapping import Mapping, MappingError
 from .examples.messages import has_reasoning
+from .images.marks import images_of
 from .importing import no_progress
 from .table import Row, Skip, TableFolder, cell_text
 
@@ -42,7 +43,9 @@ class Survey:
         self.rows, self.prompts = array("q"), array("Q")
         self.skip_reasons: Counter[str] = Counter()
         self.has_reasoning = False
-        # Leads from a prompt, through those that share a passage with it, to one that stands for them all.
+        # By each image's id, the prompts of the rows that show it.
+        self.images: dict[str, list[int]] = defaultdict(list)
+        # Leads from a prompt, through those that share a passage or an image with it, to one for them all.
         self._joined: dict[int, int] = {}
         first_about: dict[str, int] = {}
         table = mapper.table.table
@@ -56,11 +59,21 @@ class Survey:
             self.prompts.append(prompt := prompt_key(item))
             turns = item.data.get("messages") or item.data.get("chosen", ())
             self.has_reasoning = self.has_reasoning or any(map(has_reasoning, turns))
+            for image in images_of(turns) if table.images else ():
+                self.images[image.id].append(prompt)
+                self._join(prompt, self.images[image.id][0])
             if isinstance(row, Row) and (passage := cell_text(row.cells.get(PASSAGE_COLUMN))):
                 self._join(prompt, first_about.setdefault(passage, prompt))
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return zip(self.rows, self.prompts, strict=True)
+
+    def showing(self, images: Iterable[str]) -> set[int]:
+        """The prompts of the rows that show any of these."""
+        return {prompt for id in images for prompt in self.images.get(id, ())}
+
+    def images_with(self, prompts: set[int]) -> set[str]:
+        return {id for id, own in self.images.items() if not prompts.isdisjoint(own)}
 
     def _join(self, one: int, other: int) -> None:
         low, high = sorted((self._group(one), self._group(other)))

@@ -4,6 +4,7 @@ table.json    the Table
 rows.*        the rows as they were read, by number
 unreadable.*  why each of the others could not be read
 changes.*     in an edited version: each row that differs from those, or null if it is excluded
+images/       its images, by id. `images.json` says which of them each path or address means
 """
 
 import hashlib
@@ -24,6 +25,8 @@ from pydantic import BaseModel
 from ..errors import InputError, NotFoundError
 from ..files import bytes_in
 from . import limits, provenance
+from .images.catalog import ImageWriter
+from .images.references import may_embed, with_images_stored
 from .records import ChangedRecords, Records, RecordWriter, to_json
 
 Cells = dict[str, Any]
@@ -59,6 +62,8 @@ class Table(BaseModel):
     notes: list[str] = []
     # The models that its rows say they were written by.
     teachers: list[str] = []
+    # The different images that are stored with it.
+    images: int = 0
 
 
 class Edit(BaseModel):
@@ -167,13 +172,21 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: list[str]) -> Table:
+def write_table(
+    folder: Path,
+    source: Iterable[Row | Skip],
+    format: str,
+    notes: list[str],
+    images: ImageWriter | None = None,
+) -> Table:
     """Fill a table folder. `notes` is read once the rows are, so a reader may add to it as it goes."""
     columns: dict[str, Any] = {}
     checksum, teachers = hashlib.sha256(), list[str]()
     with RecordWriter(folder / "rows") as rows, RecordWriter(folder / "unreadable") as unreadable:
         for item in source:
             line = encode_row(item) if isinstance(item, Row) else item
+            if images and isinstance(item, Row) and isinstance(line, bytes) and may_embed(line):
+                line = encode_row(Row(item.number, with_images_stored(item.cells, images)))
             if isinstance(line, Skip):
                 line = to_json(line.reason).encode(errors="replace")
                 unreadable.add_encoded(row_number(item), line)
@@ -186,6 +199,7 @@ def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: 
             limits.check_columns(len(columns))
     if not rows.count:
         raise nothing_readable(Records(folder / "unreadable"))
+    checksum.update(images.finish() if images else b"")
     table = Table(
         columns=list(columns),
         rows=rows.count,
@@ -195,6 +209,7 @@ def write_table(folder: Path, source: Iterable[Row | Skip], format: str, notes: 
         format=format,
         notes=list(dict.fromkeys(notes + provenance.model_written(teachers))),
         teachers=teachers,
+        images=len(images.catalog.marks) if images else 0,
     )
     (folder / "table.json").write_text(table.model_dump_json(indent=2), encoding="utf-8")
     return table

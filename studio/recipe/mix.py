@@ -17,3 +17,4 @@ class MixedDataset(BaseModel):
     system: str | None = Field(None, max_length=1_000_000)
     prompt: str | None = Field(None, max_length=1_000_000)
     answer: str | None = Field(None, max_length=1_000_000)
+    image: str | None = Field(None, max_length=1_000_000)

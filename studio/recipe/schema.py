@@ -98,6 +98,12 @@ class Recipe(BaseModel):
     answer: Template | None = Field(
         None, title="Answer template", description="What the model should reply, as in `{quote} - {author}`."
     )
+    image: Template | None = Field(
+        None,
+        title="Image template",
+        description="Each row's image, as in `{file}` or `{id}.jpg`, where its column is not recognised. "
+        "`none` leaves images out.",
+    )
     task: TaskName | None = Field(
         None,
         title="Task",
@@ -125,6 +131,13 @@ class Recipe(BaseModel):
     )
     max_length: int = Field(
         2048, ge=8, le=1_048_576, title="Maximum length", description="Rows are cut after this many tokens."
+    )
+    max_image_size: int = Field(
+        512,
+        ge=64,
+        le=4096,
+        title="Largest image size",
+        description="In pixels a side. Larger shows the model finer detail, in more tokens, time and memory.",
     )
     holdout: float = Field(
         0.05,

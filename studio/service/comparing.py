@@ -22,6 +22,7 @@ CHANGE_THE_MEASURE = (
     *("model", "dataset", "dataset_config", "dataset_split", "eval_dataset", "holdout", "seed"),
     *("eval_dataset_config", "eval_dataset_split", "chat_template", "max_rows"),
     *("system", "prompt", "answer", "task", "train_on", "thinking", "special_tokens", "max_length"),
+    *("image", "max_image_size"),
 )
 OF_VERSIONS = (
     "These runs have different versions of one dataset. Each one's own loss and scores go by its own "

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from sqlmodel import Session, col, select
 
 from ..data.content_ids import id_of, id_of_file
+from ..data.importing import with_its_images
 from ..data.readers import folders
 from ..data.samples import find_sample
 from ..errors import InputError
@@ -83,8 +84,9 @@ def upload_dataset(store: Store, filename: str, content: BinaryIO, version_of: s
 
 
 def _add_file(store: Store, path: Path) -> Dataset:
-    if path.is_dir():
-        with folders.packed(folders.in_folder(path), store.home.jobs) as packed:
+    members = folders.in_folder(path) if path.is_dir() else with_its_images(path)
+    if members or path.is_dir():
+        with folders.packed(members, store.home.jobs) as packed:
             return _add_copy(store, _plain_name(as_text(path.name)), packed, as_text(str(path)))
     if not path.is_file():
         raise InputError(f"{path} is not a file or a folder. Name the data itself, such as train.jsonl.")

@@ -7,7 +7,7 @@ from array import array
 from collections import Counter
 from collections.abc import Container
 from contextlib import ExitStack
-from itertools import compress
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...tasks import TASKS, TaskName
-from ..examples.mapper import Example
+from ..examples.mapper import Example, WithoutImage
 from ..examples.mapping import list_columns
 from ..examples.marks import ThumbsDown
 from ..examples.messages import BadRow
+from ..images.marks import MARK
 from ..records import RecordWriter, to_json
 from ..table import Cells, Skip, texts_in
 from ..tokens.chat_template import ControlToken
@@ -31,6 +32,7 @@ from .report import Bin, FindingKind, Source
 
 _RUNS = re.compile(rb"\x00+|\x01+")
 _EXCERPT_CHARACTERS = 160
+_EXCERPT_IMAGES = 3
 _MOST_BINS = 32
 _STEP = 64
 # With fewer examples than this, a share that rounds to nothing holds nothing out.
@@ -47,15 +49,19 @@ class Auditor:
         max_length: int,
         prompts: Container[int],
         held_out: Container[int],
+        images: Container[str] = (),
     ) -> None:
-        """`prompts` are the keys of the dataset's prompts, and `held_out` those of them to keep aside."""
+        """`prompts` are the keys of the dataset's prompts, and `held_out` those of them to keep aside.
+
+        `images` are the ids of the dataset's.
+        """
         self._tokenizer, self._codec = tokenizer, Codec(tokenizer)
         self._stop = [tokenizer.eos_token_id]
         self._stop_length = len(self._codec.decode(self._stop))
         self._task, self._why_useless = TASKS[task], encoder_of(task).why_useless
         self._max_length = max_length
         self._prompts = prompts
-        self._held_out = held_out
+        self._held_out, self._own_images = held_out, images
         self._tokens = {use: files.enter_context(TokenWriter(folder / use)) for use in ("train", "held_out")}
         self._origins = {use: files.enter_context(OriginWriter(folder / use)) for use in self._tokens}
         self._held_out_examples = files.enter_context((folder / "held_out.jsonl").open("w", encoding="ascii"))
@@ -72,10 +78,15 @@ class Auditor:
         self.lengths = array("q")
         self.stop_ids: set[int] = set()
         self.rows_without_answers = 0
+        # By id, those in the token files: where each came from, and its tokens.
+        self.images: dict[str, tuple[Source, int]] = {}
+        # The tokens of each that the training file shows.
+        self.image_uses = array("q")
 
     def add_skip(self, source: Source, skip: Skip, cells: Cells | None) -> None:
         kind: FindingKind = "unreadable" if cells is None else "unusable"
         kind = "thumbs_down" if isinstance(skip, ThumbsDown) else kind
+        kind = "no_image" if isinstance(skip, WithoutImage) else kind
         self.findings.add(kind, source, skip.row, skip.reason, _excerpt(cells))
         self._skip(source, skip.row, skip.reason)
 
@@ -121,6 +132,10 @@ class Auditor:
         prompt = prompt_key(example)
         if source == "evaluation" and prompt in self._prompts:
             find("overlap", "The training data has the same prompt.")
+        elif source == "evaluation" and any(
+            one.id in self._own_images for s in sequences for one in s.images
+        ):
+            find("overlap", "The training data has the same image.")
 
         use = "held_out" if source == "evaluation" or prompt in self._held_out else "train"
         for sequence in sequences:
@@ -140,7 +155,10 @@ class Auditor:
         if not (end := sequence.mask.rfind(1, 1, self._max_length) + 1):
             return
         ids, mask = sequence.ids[:end], sequence.mask[:end]
-        self._tokens[use].add(ids, np.frombuffer(mask, dtype=bool))
+        images = [image for image in sequence.images if image.end <= end]
+        self._tokens[use].add(ids, np.frombuffer(mask, dtype=bool), images)
+        self.images.update((image.id, (source, image.tokens)) for image in images)
+        self.image_uses.extend(image.tokens for image in images if use == "train")
         self._origins[use].add(row, sequence.example, own=source == "dataset")
         if use == "held_out":
             self._held_out_examples.write(json.dumps({"row": row, **sequence.example}) + "\n")
@@ -152,13 +170,19 @@ class Auditor:
         self._views[source].add(row, {"use": "skipped", "reason": reason, "sequences": sequences})
 
     def _spans(self, sequence: TokenSequence) -> list[dict[str, Any]]:
-        runs = _RUNS.finditer(b"\0" + sequence.mask[1 : self._max_length])
+        limit = self._max_length
+        limit = next((image.start for image in sequence.images if image.start < limit < image.end), limit)
+        runs = _RUNS.finditer(b"\0" + sequence.mask[1:limit])
         spans = [("trained" if run[0][0] else "untrained", *run.span()) for run in runs]
-        if len(sequence.ids) > self._max_length:
-            spans.append(("cut", self._max_length, sequence.length))
+        if len(sequence.ids) > limit:
+            spans.append(("cut", limit, sequence.length))
+        marks = {image.start: image.mark for image in sequence.images}
+        edges = [edge for image in sequence.images for edge in (image.start, image.end)]
         return [
             {"text": self._text_of(sequence.ids, start, end), "kind": kind, "tokens": end - start}
-            for kind, start, end in spans
+            | ({"image": marks[start]} if start in marks else {})
+            for kind, first, last in spans
+            for start, end in pairwise([first, *(edge for edge in edges if first < edge < last), last])
         ]
 
     def _text_of(self, ids: list[int], start: int, end: int) -> str:
@@ -169,7 +193,11 @@ class Auditor:
 
 
 def _excerpt(value: Any) -> str:
-    return " · ".join(text[:_EXCERPT_CHARACTERS] for text in texts_in(value) if text)[:_EXCERPT_CHARACTERS]
+    """Its first images lead, so that no mark is cut."""
+    texts = [text for text in texts_in(value) if text]
+    marks = [found[0] for text in texts for found in MARK.finditer(text)][:_EXCERPT_IMAGES]
+    words = (MARK.sub("", text)[:_EXCERPT_CHARACTERS] for text in texts)
+    return "".join(marks) + " · ".join(filter(None, words))[:_EXCERPT_CHARACTERS]
 
 
 def histogram(lengths: NDArray[np.int64]) -> list[Bin]:

@@ -16,6 +16,7 @@ _WORDING: dict[FindingKind, tuple[str, str]] = {
         "Rows with nothing to learn",
         "They are skipped. Correct them, or check which columns are used.",
     ),
+    "no_image": ("Rows whose image is missing or unreadable", "They are skipped."),
     "thumbs_down": (
         "Answers that are marked as bad",
         "They are skipped, so only the good ones are learnt. KTO also learns to avoid these.",
@@ -85,7 +86,7 @@ _HARMLESS = ("context_reasoning", "trailing", "duplicate", "split")
 _OF_LENGTH = ("lost", "cut", "long_prompt")
 # The others' reasons only repeat the title, or differ for every row.
 _WITH_REASONS = (
-    *("unreadable", "unusable", "thumbs_down", "refused"),
+    *("unreadable", "unusable", "no_image", "thumbs_down", "refused"),
     *("control_tokens", "altered", "text_left_out"),
 )
 _ROWS_NAMED = 20

@@ -16,6 +16,7 @@ MIXED: tuple[Source, ...] = get_args(Source)[2:]
 FindingKind = Literal[
     "unreadable",
     "unusable",
+    "no_image",
     "thumbs_down",
     "refused",
     "control_tokens",
@@ -113,6 +114,13 @@ class Audit(BaseModel):
     rows_without_answers: int = 0
     # The models that wrote rows of the dataset, or of those mixed in.
     teachers: list[str] = []
+    # The different images in the token files, the soft tokens of them all, and the most that one has.
+    images: int = 0
+    image_tokens: int = 0
+    most_image_tokens: int = 0
+    # How often the training file shows one, and how many of its `tokens` that takes.
+    image_uses: int = 0
+    image_use_tokens: int = 0
 
     @property
     def other_notes(self) -> list[str]:
@@ -132,6 +140,8 @@ class Span(BaseModel):
     text: str
     kind: Literal["trained", "untrained", "cut"]
     tokens: int
+    # Its mark, if these are the tokens of an image.
+    image: str | None = None
 
 
 class RowView(BaseModel):

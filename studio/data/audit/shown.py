@@ -74,7 +74,7 @@ def audit_file(file: Path, recipe: Recipe) -> Iterator[AuditedFile]:
     """No weights are read or downloaded, so a folder with only a tokenizer will do."""
     with tempfile.TemporaryDirectory(prefix="tuneloft-") as scratch:
         table = Path(scratch, "table")
-        import_file(file, table)
+        import_file(file, table, is_local=True)
         mapper = Mapper(TableFolder(table), Mapping.from_recipe(recipe))
         try:
             with ProcessPoolExecutor(1, get_context("spawn")) as apart:

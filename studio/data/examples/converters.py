@@ -191,6 +191,22 @@ class PairConverter(Converter):
         return self.parts.get("tools") or (wrapper.get("tools") if isinstance(wrapper, dict) else None)
 
 
+class LabelConverter(PairConverter):
+    """An image and what it shows, with no question of its own."""
+
+    question = "Which label fits this image?"
+
+    def _request(self) -> list[Message]:
+        if "prompt" in self.templated:
+            return super()._request()
+        self.remarks.add(f'No column asks anything, so the prompt is "{self.question}"')
+        return [{"role": "user", "content": self.question}]
+
+
+class CaptionConverter(LabelConverter):
+    question = "Describe this image."
+
+
 class CallConverter(PairConverter):
     """xLAM: a request, and the calls that answer it."""
 

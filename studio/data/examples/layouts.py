@@ -8,8 +8,10 @@ from typing import Any, Literal
 from ..table import Row, cell_text, fold
 from .converters import (
     CallConverter,
+    CaptionConverter,
     ConversationConverter,
     Converter,
+    LabelConverter,
     PairConverter,
     PreferenceConverter,
     SpanConverter,
@@ -181,6 +183,19 @@ def recognise(columns: Iterable[str], sample: Sequence[Row] = ()) -> Layout | No
             name = known.name.format(**{part: fold(column) for part, column in parts.items()})
             parts = _claim(by_name, known.columns | known.optional)
             return Layout(name[0].upper() + name[1:], known.kind, parts, known.converter)
+    return None
+
+
+def images_layout(columns: Iterable[str]) -> Layout | None:
+    """For a table with images, in which no other layout was found."""
+    by_name = {fold(column): column for column in reversed(list(columns))}
+    for name, converter, answers in (
+        ("Images and labels", LabelConverter, ("label", "labels", "class", "category")),
+        ("Images and captions", CaptionConverter, ("caption", "text", "description", *_ANSWERS)),
+    ):
+        parts = _claim(by_name, {"answer": answers, "prompt": _PROMPTS} | _SETTING)
+        if "answer" in parts:
+            return Layout(name, "pair", parts, PairConverter if "prompt" in parts else converter)
     return None
 
 

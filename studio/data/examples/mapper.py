@@ -13,7 +13,8 @@ from ...errors import InputError
 from ...tasks import TASKS, TaskName, task_named
 from ..importing import import_file
 from ..table import Cells, Row, Skip, TableFolder, fold
-from .layouts import Layout, prompts_layout, recognise
+from .images import NO_IMAGES, ONLY_SUPERVISED, ImagePlacer, UnusableImage, image_columns
+from .layouts import Layout, images_layout, prompts_layout, recognise
 from .mapping import Mapping, MappingError, Template, cell, list_columns, remarks_on_fields
 from .marks import MarkedBad, Marks, Thumbs, ThumbsDown, is_thumb_name, sheet_errors
 from .messages import BadRow, Message, as_context, is_answer
@@ -25,6 +26,8 @@ SAMPLE_ROWS = 50
 # Rows that a preview's notes go by.
 PREVIEW_ROWS = 200
 _READING_ORDER = ("conversation", "prompt", "question", "context", "passage")
+# The parts whose turns may hold images.
+_ASKING = {"conversation", "prompt", "history", "chosen", "rejected"}
 # Called with each note for the user, such as which sheet was read or which columns are not used.
 Tell = Callable[[str], object]
 
@@ -38,6 +41,11 @@ class Example:
     data: dict[str, Any]
     # The row's columns that hold something, and are no part of `data`.
     unused: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class WithoutImage(Skip):
+    """A row whose image is missing, or cannot be read."""
 
 
 class Mapper:
@@ -68,6 +76,9 @@ class Mapper:
         if self._thumbs:
             others = [name for name in others if not is_thumb_name(name)]
         self._marks = Marks(others, sample, is_recognised="prompt" not in self._templates)
+        # Whoever makes plain text of some columns has said what to leave out.
+        image = mapping.image or (NO_IMAGES if self._kind == "text" and self._templates else None)
+        self._images = ImagePlacer(table, sample, image, is_recognised="prompt" not in self._templates)
         self._usage = ColumnUsage()
 
     def describe(self) -> str:
@@ -77,6 +88,7 @@ class Mapper:
         parts = {part: f'"{column}"' for part, column in self.layout.parts.items() if part not in unread}
         parts |= dict.fromkeys(self._templates, "its template")
         parts |= {"thumb": f'"{self._thumbs.column}"'} if self._thumbs else {}
+        parts |= {"images": images} if (images := self._images.describe()) else {}
         ordered = [part for part in dict.fromkeys([*_READING_ORDER, *parts]) if part in parts]
         return f"{self.layout.name}: " + ", ".join(f"{part} from {parts[part]}" for part in ordered)
 
@@ -102,7 +114,7 @@ class Mapper:
                 self._usage.marked_bad.add(reason.column, row.number)
                 if is_thumb_name(reason.column) and self._kind == "conversation":
                     return ThumbsDown(row.number, str(reason))
-            return Skip(row.number, str(reason))
+            return (WithoutImage if isinstance(reason, UnusableImage) else Skip)(row.number, str(reason))
 
     def _choose_layout(self, layout: Layout | None, sample: list[Row]) -> Layout:
         given, task = self._templates.keys() - {"system"}, self._mapping.task
@@ -177,13 +189,23 @@ class Mapper:
 
     def _read(self, row: Row, layout: Layout) -> Example:
         cells = row.cells
-        used = {*self._in_templates, *self._marks.check_media(cells)}
+        used = {*self._in_templates, *self._marks.check_media(cells), *self._images.columns}
+        images = self._images.marks(row)
         parts = WatchedParts({part: cell(cells, column) for part, column in layout.parts.items()})
+        for part in parts.keys() & _ASKING - self._templates.keys():
+            parts[part] = self._images.with_marks(dict.get(parts, part), row.number)
+        filling = self._images.for_templates(row) if images and self._templates else cells
         for part, template in self._templates.items():
             is_empty = part != "system" and template.has_only_blanks(cells)
-            parts[part] = "" if is_empty else template.fill(cells)
+            parts[part] = "" if is_empty else template.fill(filling)
         converter = layout.converter(parts, self._templates, cells)
         example: dict[str, Any] = getattr(converter, f"as_{self._kind}")()
+        turns = [
+            turn for key in ("prompt", "chosen", "rejected", "messages") for turn in example.get(key, ())
+        ]
+        has_images = self._images.place(turns, images, row.number) if turns else bool(images)
+        if has_images and self._kind != "conversation":
+            raise BadRow(ONLY_SUPERVISED)
         # A pair says for itself which side is bad, and a prompt may have no answer to judge.
         if layout.kind != "preference" and example.get("answer", "") is not None:
             used.update(self._marks.check_answer(cells))
@@ -219,7 +241,13 @@ def _repeated_in(example: dict[str, Any], cells: Cells) -> set[str]:
 
 def table_layout(table: TableFolder) -> Layout | None:
     """The table's layout, or None if the user has to give templates."""
-    return recognise(table.table.columns, table.page(0, SAMPLE_ROWS))
+    columns, sample = table.table.columns, table.page(0, SAMPLE_ROWS)
+    layout = recognise(columns, sample)
+    if table.table.images and (layout is None or layout.kind == "text"):
+        # Beside images, `text` is their caption.
+        is_seen = layout is None or image_columns(table, sample)
+        return (images_layout(columns) if is_seen else None) or layout
+    return layout
 
 
 def nothing_usable(reasons: Counter[str], advice: str) -> InputError:
@@ -300,7 +328,7 @@ def read_file(file: Path, mapping: Mapping, tell: Tell | None = None) -> Iterato
     """
     tell = tell or (lambda note: None)
     with tempfile.TemporaryDirectory(prefix="tuneloft-") as scratch:
-        for note in import_file(file, Path(scratch) / "table").notes:
+        for note in import_file(file, Path(scratch) / "table", is_local=True).notes:
             tell(note)
         mapper = Mapper(TableFolder(Path(scratch) / "table"), mapping)
         items = iter(mapper)

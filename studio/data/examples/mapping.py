@@ -28,6 +28,7 @@ class Mapping(BaseModel):
     system: str | None = None
     prompt: str | None = None
     answer: str | None = None
+    image: str | None = None
     task: TaskName | None = None
     train_on: Literal["answers", "last_answer", "everything"] = "answers"
 
@@ -84,6 +85,14 @@ class Template:
     def fill(self, cells: Cells) -> str:
         values = (write(value) for write, value in self._values(cells))
         return self._texts[0] + "".join(v + text for v, text in zip(values, self._texts[1:], strict=True))
+
+    def fill_each(self, cells: Cells) -> list[str]:
+        """Once for each item, where its only cell is a list. Nothing where its cells are empty."""
+        if self.has_only_blanks(cells):
+            return []
+        if len(self._paths) == 1 and isinstance(items := unpacked(self._paths[0].value(cells)), list):
+            return [cell_text(item).join(self._texts) for item in items if not is_blank(item)]
+        return [self.fill(cells)]
 
     def has_only_blanks(self, cells: Cells) -> bool:
         # In JSON, an empty list says something.

@@ -1,4 +1,4 @@
-"""Cells that judge a row: a thumb up or down, an image beside the text, a sheet's error."""
+"""Cells that judge a row: a thumb up or down, a sound beside the text, a sheet's error."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..table import Cells, Row, Skip, cell_text, fold
 from .mapping import MappingError, cell, list_columns
-from .messages import MEDIA_NAME, BadRow, is_blank, unpacked
+from .messages import BadRow, is_blank, unpacked
 
 _THUMBS = (
     "kto_tag",
@@ -31,6 +31,7 @@ _GOOD |= {"like", "liked"}
 _ZEROS, _ONES = {"0", "0.0", "-1", "no"}, {"1", "1.0", "yes"}
 _THUMB_WORDS = dict.fromkeys(_GOOD | _ONES | {"+1", "positive"}, True)
 _THUMB_WORDS |= dict.fromkeys(_BAD | _ZEROS | {"-1.0", "negative"}, False)
+_NOT_TRAINED = re.compile(r"(audio|video)s?(_(url|path|file)s?)?")
 _SKIN_TONES = re.compile("[\U0001f3fb-\U0001f3ff\ufe0f]")
 _SHEET_ERRORS = {"#N/A", "#REF!", "#DIV/0!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"}
 
@@ -92,13 +93,13 @@ class Marks:
             is_binary = is_recognised and (is_weight or seen <= _BAD | _GOOD | _ZEROS | _ONES)
             # Among the names of many classes, "bad" is just another.
             self._bad[column] = _BAD | _ZEROS if is_binary else _BAD if seen <= _BAD | _GOOD else {"false"}
-        self._media = [name for name in columns if is_recognised and MEDIA_NAME.fullmatch(fold(name))]
+        self._media = [name for name in columns if is_recognised and _NOT_TRAINED.fullmatch(fold(name))]
 
     def check_media(self, cells: Cells) -> list[str]:
         """Gives the columns that it took into account."""
         for column in self._media:
             if not is_blank(unpacked(cells.get(column))):
-                raise BadRow(f'It has an image, a sound or a video, in "{column}". Only text is trained.')
+                raise BadRow(f'It has a sound or a video, in "{column}". Only text and images are trained.')
         return self._media
 
     def check_answer(self, cells: Cells) -> list[str]:

@@ -47,6 +47,10 @@ def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and _role_name(_lower_keys(value)) in _ROLES
 
 
+def role_of(turn: dict[str, Any]) -> str | None:
+    return _ROLES.get(_role_name(_lower_keys(turn)))
+
+
 def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and any(map(is_turn, value))
 

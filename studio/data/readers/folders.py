@@ -22,6 +22,7 @@ from typing import IO, BinaryIO
 from ...errors import InputError
 from ...files import as_text
 from .. import limits
+from ..images.references import IMAGE_FILE
 
 # Ends the zips that `packed` writes.
 PACKED_MARK = b"A folder, packed by Tuneloft"
@@ -57,10 +58,29 @@ class Member:
     # Where it is on this disk, if it is.
     path: Path | None = None
 
+    @property
+    def is_image(self) -> bool:
+        return bool(IMAGE_FILE.search(self.name))
+
+
+class _Count:
+    """Images have a limit of their own."""
+
+    def __init__(self) -> None:
+        self._images = self._others = 0
+
+    def add(self, name: str) -> None:
+        if IMAGE_FILE.search(name):
+            self._images += 1
+        else:
+            self._others += 1
+        limits.check_images(self._images)
+        limits.check_files(self._others)
+
 
 def checked(members: Iterable[Member]) -> list[Member]:
     """Without the hidden ones, in the order that people count: part-2 before part-10."""
-    found: list[Member] = []
+    found, count = list[Member](), _Count()
     for member in members:
         name = member.name.replace("\\", "/").removeprefix("./")
         if not name.endswith("/") and not any(map(_HIDDEN.fullmatch, name.split("/"))):
@@ -68,7 +88,7 @@ def checked(members: Iterable[Member]) -> list[Member]:
             name = as_text(_NOT_SHOWN.sub(lambda odd: f"%{ord(odd[0]) & 0xFF:02X}", name))[-1000:]
             problem = member.problem or _problem_with(name)
             found.append(Member(name, problem=problem) if problem else replace(member, name=name))
-            limits.check_files(len(found))
+            count.add(name)
     limits.check_file_size(sum(member.size for member in found))
     return sorted(found, key=lambda one: (re.sub(r"\d+", lambda n: n[0].zfill(20), one.name), one.name))
 
@@ -76,7 +96,8 @@ def checked(members: Iterable[Member]) -> list[Member]:
 def _problem_with(name: str) -> str | None:
     if name.startswith("/") or ".." in name.split("/") or re.match(r"[A-Za-z]:/", name):
         return "has a path that leads out of its folder."
-    return None if _READ.fullmatch(name) else _ADVICE.get(Path(name).suffix.lower(), NOT_READ)
+    is_read = _READ.fullmatch(name) or IMAGE_FILE.search(name)
+    return None if is_read else _ADVICE.get(Path(name).suffix.lower(), NOT_READ)
 
 
 def in_folder(folder: Path) -> list[Member]:
@@ -87,14 +108,14 @@ def in_folder(folder: Path) -> list[Member]:
 
 
 def _walk(root: Path) -> Iterator[Member]:
-    folders, seen = [root], 0
+    folders, count = [root], _Count()
     while folders:
         with os.scandir(folders.pop()) as entries:
             for entry in entries:
                 if _HIDDEN.fullmatch(entry.name):
                     continue
                 # Folders count too, or a tree of empty ones would have no limit.
-                limits.check_files(seen := seen + 1)
+                count.add(entry.name)
                 path = Path(entry.path)
                 name = path.relative_to(root).as_posix()
                 # A link may lead to any file of the machine, and a teacher may be sent what is read.

@@ -16,8 +16,9 @@ from ...errors import InputError, TuneloftError
 from ...models.hub_refusals import hub_answer, hub_refusal, hub_trouble
 from ...protocol.specs import Progress
 from .. import limits
+from ..images.catalog import ImageWriter
 from ..table import Row
-from .parquet import cells_of
+from .parquet import ArrowCells
 
 _TEXT_FILE = re.compile(r"hf://(?!.*::).*\.(jsonl?|ndjson|csv|tsv)(\.gz)?")
 
@@ -110,14 +111,33 @@ class HubSplit:
             yield path
             path.unlink()
 
-    def rows(self, notes: list[str]) -> Iterator[Row]:
+    def rows(self, notes: list[str], images: ImageWriter | None = None) -> Iterator[Row]:
         with _explained(self._hub_id):
-            batches = (
-                self._builder.as_streaming_dataset(self._split).with_format("arrow").iter(batch_size=128)
-            )
-            rows = (cells for batch in batches for cells in cells_of(batch, notes))
-            for number, cells in enumerate(rows, 1):
-                yield Row(number, cells)
+            stream = self._builder.as_streaming_dataset(self._split)
+            features = stream.features.to_dict() if stream.features else {}
+            cells = ArrowCells(notes, images, features, self._own_file)
+            batches = stream.with_format("arrow").iter(batch_size=16 if cells.has_images else 128)
+            rows = (row for batch in batches for row in cells.of(batch))
+            for number, row in enumerate(rows, 1):
+                yield Row(number, row)
+
+    def _own_file(self, path: str) -> bytes | None:
+        """A dataset that is a folder of images gives their paths. No path but its own files' is opened."""
+        from datasets.utils.file_utils import xopen
+
+        *inside, address = path.split("::")
+        if (
+            address not in self._own_files
+            or len(inside) > 1
+            or not all(p.startswith("zip://") for p in inside)
+        ):
+            return None
+        with xopen(path, "rb") as file:
+            return cast(bytes, file.read(limits.MAX_IMAGE_BYTES + 1))
+
+    @cached_property
+    def _own_files(self) -> set[str]:
+        return set(self._files)
 
 
 def _ask_for_a_file(hub_id: str) -> HfHubHTTPError | None:

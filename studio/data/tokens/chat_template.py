@@ -12,6 +12,8 @@ from os.path import commonprefix
 from typing import Any
 
 from ..examples.messages import BadRow, Message, is_answer, split_reasoning
+from ..images.marks import images_of, split_at_images
+from ..images.sight import sight_of
 from ..records import to_json
 from .calls import CallForm, find_call_form
 from .codec import any_of
@@ -63,9 +65,16 @@ class Turn:
 class ChatTemplate:
     def __init__(self, tokenizer: Any, thinking: bool | None = None, allowed: Sequence[str] = ()) -> None:
         """`allowed` are special tokens that rows may spell out."""
-        self._tokenizer = tokenizer
+        self._tokenizer, self.sight = tokenizer, sight_of(tokenizer)
         added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
-        exchange = self.render([_QUESTION, _ANSWER])
+        # Some templates of models that see print nothing of a turn that is not a list of parts.
+        self._takes_only_parts = False
+        if (
+            _MARK not in (exchange := self.render([_QUESTION, _ANSWER]))
+            and "image" in tokenizer.chat_template
+        ):
+            self._takes_only_parts = True
+            exchange = self.render([_QUESTION, _ANSWER])
         # The added tokens that this template can print. A tokenizer may have thousands more in reserve.
         source = f"{tokenizer.chat_template}{exchange}{tokenizer.eos_token}"
         self._markers = [text for text in added if text.strip() and text in source]
@@ -95,8 +104,12 @@ class ChatTemplate:
         return find_call_form(lambda messages: self.render(messages, MARKED_TOOLS))
 
     def render(self, messages: list[Message], tools: Any = None, asking: bool = False, **options: Any) -> str:
+        """Each image's mark becomes the tokens that the model's processor would give it."""
+        images = images_of(messages) if self.sight else []
+        if images or self._takes_only_parts:
+            messages = list(map(self._in_parts, messages))
         try:
-            return str(
+            text = str(
                 self._tokenizer.apply_chat_template(
                     messages, tools=tools, add_generation_prompt=asking, tokenize=False, **options
                 )
@@ -104,6 +117,17 @@ class ChatTemplate:
         except Exception as error:
             # A template is a program, and may fail in any way on a row that it did not expect.
             raise BadRow(f"The chat template refuses it: {str(error)[:200].rstrip('.')}.") from None
+        return self.sight.expanded(text, images) if self.sight and images else text
+
+    def _in_parts(self, message: Message) -> Message:
+        text = message.get("content") or ""
+        pieces = split_at_images(text) if self.sight else [text]
+        if not self._takes_only_parts and all(isinstance(piece, str) for piece in pieces):
+            return message
+        parts = [
+            {"type": "text", "text": one} if isinstance(one, str) else {"type": "image"} for one in pieces
+        ]
+        return message | {"content": parts}
 
     def request(self, messages: list[Message], tools: Any = None) -> str:
         """A prompt whose answer the model is to write."""

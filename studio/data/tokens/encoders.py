@@ -12,6 +12,8 @@ from ...tasks import TASKS, TaskName
 from ..audit.report import FindingKind
 from ..examples.mapper import Example
 from ..examples.messages import BadRow, Message, as_context, is_answer
+from ..images.marks import images_of
+from ..images.sight import ImageSpan
 from .chat_template import ChatTemplate, Turn
 from .codec import Codec, is_long
 from .pieces import Part, is_in, pieces_of
@@ -40,6 +42,7 @@ class TokenSequence:
     example: dict[str, Any]
     # Tokens far past the maximum length, which were counted and not kept.
     omitted: int = 0
+    images: Sequence[ImageSpan] = ()
 
     @property
     def length(self) -> int:
@@ -223,7 +226,26 @@ class ChatEncoder(Encoder):
             mask = mask if is_clean else bytes(len(history))
         if self._everything:
             self._train_everything(sequences, messages)
+        for sequence in sequences:
+            self._find_images(sequence)
         return encoded
+
+    def _find_images(self, sequence: TokenSequence) -> None:
+        """No token of an image is trained. A row ends at a trained token, so it is never cut inside one."""
+        sight = self._template.sight
+        if not sight or not (images := images_of(sequence.example["messages"])):
+            return
+        ids, mask = sequence.ids, bytearray(sequence.mask)
+        sequence.images = sight.spans(self._tokenizer, ids, images)
+        frame = set(self._tokenizer.convert_tokens_to_ids(list(sight.frame)))
+        for span in sequence.images:
+            start, end = span.start, span.end
+            while start and ids[start - 1] in frame:
+                start -= 1
+            while end < len(ids) and ids[end] in frame:
+                end += 1
+            mask[start:end] = bytes(end - start)
+        sequence.mask = bytes(mask)
 
     def _train_everything(self, sequences: list[TokenSequence], messages: list[Message]) -> None:
         """But for turns that are marked not to be, and for what the sequence before has trained."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from ..examples.messages import Message, split_reasoning
+from ..images.marks import split_at_images
 
 # An `aside` is the text beside a call. `context_reasoning` is that of a turn which is not trained.
 Part = Literal[
@@ -18,7 +19,10 @@ _ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
 
 def pieces_of(message: Message, is_trained: bool) -> Iterator[Piece]:
     if message["role"] != "assistant":
-        yield message["role"], message["content"]
+        pieces = (
+            split_at_images(message["content"]) if "<image " in message["content"] else [message["content"]]
+        )
+        yield from ((message["role"], piece) for piece in pieces if isinstance(piece, str))
         return
     thought, text = split_reasoning(message["content"])
     for reasoning in (thought, message.get("reasoning_content", "")):

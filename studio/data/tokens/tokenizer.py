@@ -13,6 +13,7 @@ from ...protocol.manifest import FILE_NAME
 from ...recipe import Recipe
 from ...recipe.chat_templates import PLAIN_TEMPLATE, template_text
 from ..examples.messages import BadRow
+from ..images.sight import give_sight
 from .chat_template import ROW_TOKENS, ChatTemplate
 from .loading import load_tokenizer
 
@@ -32,8 +33,14 @@ class Tokenization:
     notes: list[str] = field(default_factory=list)
 
 
-def set_up_tokenizer(folder: Path, recipe: Recipe, is_chat: bool, has_reasoning: bool) -> Tokenization:
-    return fit_tokenizer(load_tokenizer(folder, recipe), folder, recipe, is_chat, has_reasoning)
+def set_up_tokenizer(
+    folder: Path, recipe: Recipe, is_chat: bool, has_reasoning: bool, seeing: tuple[Path, Path] | None = None
+) -> Tokenization:
+    """For data with images, `seeing` is the model's folder, and the one to save its processor in."""
+    tokenizer = load_tokenizer(folder, recipe)
+    if seeing:
+        give_sight(tokenizer, seeing[0], recipe.max_image_size, seeing[1])
+    return fit_tokenizer(tokenizer, folder, recipe, is_chat, has_reasoning)
 
 
 def fit_tokenizer(

@@ -18,7 +18,7 @@ from ...recipe.yaml_files import read_yaml
 from ...tasks import TASKS, task_named
 from . import reward_form
 
-TEMPLATES = ("system", "prompt", "answer")
+TEMPLATES = ("system", "prompt", "answer", "image")
 MAPPING = (*TEMPLATES, "task")
 DATA_STEP = ("dataset", "dataset_config", "dataset_split", *MAPPING)
 MODEL_STEP = ("model", "revision", "trust_remote_code", "start_from", "cloned_from")
@@ -39,7 +39,7 @@ WHERE = ("processes", "parallelism", CLUSTER + "target")
 ADVANCED = {
     "Learning": ("max_steps", "schedule", "warmup", "max_grad_norm", "weight_decay", "optimizer", "seed"),
     "LoRA": ("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "train_experts"),
-    "Rows": ("max_rows", "mix"),
+    "Rows": ("max_rows", "mix", "max_image_size"),
     "Tokens": ("train_on", "chat_template", "thinking", "special_tokens"),
     "Verdict": (
         "holdout",

@@ -58,6 +58,7 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
             *(recipe, spec.table, spec.eval_table, tokenizer, shape.context_length, cache, progress),
             mix_tables=spec.mix_tables,
             inherited=inherited,
+            model_folder=found.snapshot.path,
         )
         shape, doubts = counting.result()
     if not doubts:
@@ -65,6 +66,8 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
     shutil.rmtree(folder.data, ignore_errors=True)
     shutil.copytree(data, folder.data, copy_function=link_or_copy)
     audit = load_audit(data)
+    if audit.images and spec.for_training:
+        raise InputError("Images cannot be trained on yet. Set `image: none` to train on the text alone.")
 
     train, held_out = TokenFile(data / "train"), TokenFile(data / "held_out")
     lengths = full_lengths(recipe, audit.task, train.lengths)

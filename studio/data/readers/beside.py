@@ -1,0 +1,49 @@
+"""The images that a table on this machine names. Only those in or beneath its own folder are taken."""
+
+import re
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from ..images.references import IMAGE_FILE, references_in
+from ..table import Row
+from . import folders
+from .folders import Member
+
+_TEXT_TABLE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|tab)", re.IGNORECASE)
+_IMAGE_NAME = re.compile(rb"\.(jpe?g|png|webp|tiff?)[\"',;|\t\r\n\\]", re.IGNORECASE)
+_BYTES_SEARCHED = 16 * 2**20
+
+
+def may_name_images(file: Path) -> bool:
+    """So that a table of text is not read twice."""
+    if not (_TEXT_TABLE.fullmatch(file.suffix) and file.is_file()):
+        return False
+    try:
+        with file.open("rb") as stream:
+            # Without its zeros, UTF-16 spells a suffix as UTF-8 does.
+            return bool(_IMAGE_NAME.search(stream.read(_BYTES_SEARCHED).replace(b"\0", b"") + b"\n"))
+    except OSError:
+        return False
+
+
+def members(file: Path, rows: Iterable[Row]) -> list[Member]:
+    """With the file itself, or nothing."""
+    folder = file.absolute().parent.resolve()
+    names = {name for row in rows for name in references_in(row.cells) if IMAGE_FILE.search(name)}
+    paths = {path for name in names if (path := _inside(folder, name))}
+    found = [_member(path.relative_to(folder).as_posix(), path) for path in paths]
+    return folders.checked([_member(file.name, file), *found]) if found else []
+
+
+def _inside(folder: Path, name: str) -> Path | None:
+    try:
+        # A link is followed first, so that it cannot lead out.
+        path = (folder / name.replace("\\", "/").removeprefix("file://")).resolve(strict=True)
+    except (OSError, ValueError, RuntimeError):
+        return None
+    return path if path.is_relative_to(folder) and path.is_file() else None
+
+
+def _member(name: str, path: Path) -> Member:
+    return Member(name, path.stat().st_size, partial(path.open, "rb"), path=path)
