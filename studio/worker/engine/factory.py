@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import ceil
 from typing import Any
 
@@ -44,11 +44,15 @@ class EngineFactory:
         self._temperature = self._recipe.temperature if self._task.writes_answers else 1.0
         self._lengths = full_lengths(self._recipe, self._task.name, inputs.train.lengths)
         self.longest_row = int(max(self._lengths.max(), inputs.held_out.lengths.max(initial=0)))
-        self._shares_prefixes, self._in_fp8 = self._plan.execution.shares_prefixes, self._plan.execution.fp8
         execution = self._plan.execution
+        self._shares_prefixes, self._in_fp8 = execution.shares_prefixes, execution.fp8
         is_fused = self._model.config.get_text_config().model_type in FUSED_FAMILIES
         self._in_triton = is_fused and self._plan.device.kind != "cpu" and not execution.compile
         self._why_unshared: str | None = None
+        # The plan has said so, but a run that is started from the command line shows no plan.
+        for note in self._plan.notes:
+            if note.fix == {"fp8": False}:
+                tell(inputs.folder, note)
 
     @property
     def planned(self) -> MemoryLimits:
@@ -71,54 +75,24 @@ class EngineFactory:
 
     def tuned(self, limits: MemoryLimits) -> tuple[Engine, str]:
         """A shortcut that fails its check is left out for the rest of the run, which is told why."""
-        if self._in_triton:
-            config, run = self._model.config.get_text_config(), partial(kernels_for, False, True)
-            _, failure = _attempt(
-                lambda: shortcut_checks.check_kernels(config, self._model.device, self._dtype, run())
-            )
-            if failure:
-                self._in_triton = False
-                self._warn(f"Our Triton kernels are not used, and torch's slower ones are: {failure}.")
-        built = None
-        if self._shares_prefixes:
-            built, self._why_unshared = _attempt(lambda: self._checked(limits))
-            self._shares_prefixes = built is not None
-        engine, agreement = built or self._checked(limits)
-        # Only now is it known that sharing was to blame.
-        if why := self._why_unshared:
-            self._warn(f"Shared prefixes are computed for each row, which is slower: {why}.")
-            self._why_unshared = None
-        said = [
-            "Rows run end to end"
-            + (
-                ", replayed from CUDA graphs"
-                if self._model.device.type == "cuda" and not limits.tiled
-                else ""
-            )
-            + (", and compute shared prefixes once" if self._shares_prefixes else "")
-            + f". Checked on this model: rows stay apart, and the loss is within {agreement.loss_error:.2%} "
-            f"and the gradients within {agreement.gradient_error:.2%} of the plain forward pass."
-        ]
+        if self._in_triton and (failure := _attempt(self._check_triton_kernels)[1]):
+            self._in_triton = False
+            self._warn(f"Our Triton kernels are not used, and torch's slower ones are: {failure}.")
+        engine, agreement = self._checked_with_or_without_sharing(limits)
+        said = self._describe(limits, agreement)
         if self._in_fp8:
             expected = shortcut_checks.outcome_of(engine, self._model, self._check_rows(limits))
-            del built, engine
+            del engine
             free_memory()
             rounded, failure = _attempt(lambda: self._checked_in_fp8(limits, expected))
             if rounded is None:
                 self._in_fp8 = False
                 self._warn(f"FP8 is not used, and the run goes on in 16 bits: {failure}.")
                 return self.tuned(limits)
-            engine = rounded[0]
-            said.append(
-                f"Frozen weights are then multiplied in FP8, which moves that loss by {rounded[1]:.2%}."
-            )
-        if limits.tiled:
-            in_ram = f", and {limits.offloaded_layers} layers' inputs wait in RAM" * bool(
-                limits.offloaded_layers
-            )
-            said.append(f"The MLP works in tiles{in_ram}.")
+            engine, moved = rounded
+            said += f" Frozen weights are then multiplied in FP8, which moves that loss by {moved:.2%}."
         self._rehearse(engine, limits)
-        return engine, " ".join(said)
+        return engine, said
 
     def stock(self, limits: MemoryLimits) -> tuple[Engine, str]:
         trainer: Any = self._trainer
@@ -134,6 +108,36 @@ class EngineFactory:
         self._rehearse(engine, limits)
         reasons = (choice.reason for choice in self._plan.choices if choice.setting == "engine")
         return engine, next(reasons, "The recipe asks for Unsloth's stock path.")
+
+    def _describe(self, limits: MemoryLimits, agreement: check.Agreement) -> str:
+        ways = {
+            "replayed from CUDA graphs": self._model.device.type == "cuda" and not limits.tiled,
+            "with shared prefixes computed once": self._shares_prefixes,
+            "through the MLP in tiles": limits.tiled,
+            f"with {limits.offloaded_layers} layers' inputs in RAM": limits.offloaded_layers,
+        }
+        how = ", ".join(["Rows run end to end", *(way for way, is_used in ways.items() if is_used)])
+        return (
+            f"{how}. Checked on this model: rows stay apart, and the loss is within "
+            f"{agreement.loss_error:.2%} and the gradients within {agreement.gradient_error:.2%} of the "
+            "plain forward pass."
+        )
+
+    def _check_triton_kernels(self) -> None:
+        config, run = self._model.config.get_text_config(), kernels_for(compiled=False, triton=True)
+        shortcut_checks.check_kernels(config, self._model.device, self._dtype, run)
+
+    def _checked_with_or_without_sharing(self, limits: MemoryLimits) -> tuple[PackedEngine, check.Agreement]:
+        built = None
+        if self._shares_prefixes:
+            built, self._why_unshared = _attempt(lambda: self._checked(limits))
+            self._shares_prefixes = built is not None
+        built = built or self._checked(limits)
+        # Only now is it known that sharing was to blame.
+        if why := self._why_unshared:
+            self._warn(f"Shared prefixes are computed for each row, which is slower: {why}.")
+            self._why_unshared = None
+        return built
 
     def _checked(self, limits: MemoryLimits) -> tuple[PackedEngine, check.Agreement]:
         # Before FP8 this engine is only checked, so it needs no graph for each size.

@@ -82,10 +82,9 @@ def test_kernels_that_want_whole_rows_attend_as_the_others_do(window):
 
 
 def test_a_run_says_what_sharing_saved_and_goes_without_it_if_the_check_fails(tmp_path, tiny_model):
-    shared = Job(
-        tmp_path / "shared", tiny_model, system=SYSTEM, prompt="{prompt}", answer="{completion}"
-    ).train()
-    faulty = Job(tmp_path / "faulty", tiny_model, system=SYSTEM, prompt="{prompt}", answer="{completion}")
+    settings = {"system": SYSTEM, "prompt": "{prompt}", "answer": "{completion}"}
+    shared = Job(tmp_path / "shared", tiny_model, **settings).train()
+    faulty = Job(tmp_path / "faulty", tiny_model, **settings, fp8=not ON_GPU)
     faulty.train(_restart_positions)
 
     plan = shared.prepared.plan
@@ -93,10 +92,11 @@ def test_a_run_says_what_sharing_saved_and_goes_without_it_if_the_check_fails(tm
     assert saved == pytest.approx(plan.execution.saved_share)
     assert saved > 0.4
     assert any(f"saves about {saved:.0%} of the tokens" in note.text for note in plan.notes)
-    assert "compute shared prefixes once" in shared.engine["reason"]
+    assert "shared prefixes computed once" in shared.engine["reason"]
 
     assert faulty.engine["name"] == "tuned"
     assert "Shared prefixes are computed for each row" in faulty.notes
+    assert ON_GPU or "FP8 is not used: it needs an NVIDIA card" in faulty.notes
     assert faulty.curve("computed_tokens") == faulty.curve("tokens")
     assert faulty.curve() == pytest.approx(shared.curve(), rel=CLOSE)
 
