@@ -110,6 +110,8 @@ class GraphDecoder:
         self.refresh()
         self._seats: dict[ActiveRow, int] = {}
         self._pages: dict[ActiveRow, list[int]] = {}
+        # Each seat's newest token, which need not have reached the host.
+        self._newest: Tensor
         self._empty_the_cache()
 
     def admit(self, waiting: Sequence[ActiveRow], places: int) -> int:
@@ -301,8 +303,7 @@ class GraphDecoder:
     def _empty_the_cache(self) -> None:
         self._drop_graphs()
         self.cache = PagedCache(self._config)
-        # Each seat's newest token, which need not have reached the host.
-        self._newest: Tensor = torch.zeros(1, dtype=torch.int64, device=self._device)
+        self._newest = torch.zeros(1, dtype=torch.int64, device=self._device)
 
     def _drop_graphs(self) -> None:
         if self._on_gpu:

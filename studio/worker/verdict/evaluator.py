@@ -97,7 +97,9 @@ class Evaluator:
         return found
 
     def _answer(self, stage: str, sides: dict[bool, ModelOutputs], count: int | None, seconds: float) -> None:
-        questions, began = self._held_out.questions[:count], clock(self._model)
+        if count == 0 or not (questions := self._held_out.questions[:count]):
+            return
+        began = clock(self._model)
         try:
             self._write(
                 questions,
