@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Select, case, func, or_, text
-from sqlmodel import Session
+from sqlmodel import Session, select
 
 from ..hardware.device import Device
 from ..protocol.verdict import Comparison, Verdict
@@ -62,10 +62,10 @@ def search_runs(
 
 def count_runs(store: Store, words: str = "") -> Counter[StatusFilter]:
     """How many each filter leaves."""
-    query: Select[Any] = Select(RUNS.c.status, func.count()).where(*_matching(words)).group_by(RUNS.c.status)
+    query = select(Run.status, func.count()).where(*_matching(words)).group_by(Run.status)
     counts: Counter[StatusFilter] = Counter()
     with store.read() as session:
-        for status, count in session.connection().execute(query):
+        for status, count in session.exec(query):
             counts.update({"": count, "active" if status in ACTIVE else status.value: count})
     return counts
 

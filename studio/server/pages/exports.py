@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Form, Query, Request
 from fastapi.responses import Response
 
 from ...errors import InputError
@@ -77,11 +77,11 @@ def start_export(
     store: TheStore,
     id: str,
     format: str,
-    posted: Posted,
     quantisation: str | None = None,
     checkpoint: Checkpoint = None,
+    chosen: Annotated[str | None, Form()] = None,
 ) -> Response:
-    exports.start_export(store, id, format, quantisation or posted.get("quantisation"), checkpoint)
+    exports.start_export(store, id, format, quantisation or chosen, checkpoint)
     return show_downloads(request, store, id, checkpoint)
 
 

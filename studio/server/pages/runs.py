@@ -23,7 +23,7 @@ from ...recipe import Recipe
 from ...service import comparing, evaluations, exports, lineage, run_lists, runs, sweeps
 from ...service.runs import submission_of
 from ...store.database import Store
-from ...store.history import METRICS
+from ...store.history import METRICS, token_totals
 from ...store.tables import Evaluation, Run
 from ...tasks import TASKS, TaskName, task_named
 from ...tasks.base import TaskMetric
@@ -112,6 +112,9 @@ def _state(store: Store, id: str) -> dict[str, Any]:
         newest_answers = evaluations.completions_of(store, run.id)
     with suppress(ConflictError):
         submission = submission_of(store, run.id)
+    with store.read() as session:
+        # This reads every step, which is too much for each refresh of a run that trains.
+        tokens, computed_tokens = (0, 0) if run.active else token_totals(session, run)
     return {
         "run": run,
         "lineage": lineage.lineage_of(store, run),
@@ -123,7 +126,9 @@ def _state(store: Store, id: str) -> dict[str, Any]:
         "reward": recent_mean(store, run, "reward", STEPS_AVERAGED),
         "answer_length": recent_mean(store, run, "completion_length", STEPS_AVERAGED),
         "history": history,
-        "resume_step": None if run.active else max(exports.kept_checkpoints(store, run.id), default=None),
+        "resume_step": max(exports.kept_checkpoints(store, run.id), default=None),
+        "tokens": tokens,
+        "computed_tokens": computed_tokens,
         "samples": evaluations.samples_of(store, run.id),
         "other_evaluations": runs.jobs_of(store, Evaluation, run.id),
         **downloads_of(store, run, None),
@@ -172,6 +177,11 @@ def stop(request: Request, store: TheStore, id: str) -> Response:
 @router.post("/runs/{id}/resume")
 def resume(request: Request, store: TheStore, id: str) -> Response:
     return redirect(request, f"/runs/{runs.resume_run(store, id).id}")
+
+
+@router.post("/runs/{id}/finish")
+def finish_here(request: Request, store: TheStore, id: str) -> Response:
+    return redirect(request, f"/runs/{runs.finish_run(store, id).id}")
 
 
 @router.post("/runs/{id}/delete")

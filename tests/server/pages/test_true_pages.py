@@ -1,6 +1,7 @@
 """The pages of runs and results say what is so now."""
 
 import re
+from typing import get_args
 
 import httpx
 import pytest
@@ -10,7 +11,9 @@ from stand_ins import ROWS
 from studio_process import wait_until, workers_of
 from visiting import Tab, begin
 
+from tuneloft.protocol.events import MetricEvent
 from tuneloft.protocol.job_folder import JobFolder
+from tuneloft.protocol.specs import Quantisation
 from tuneloft.protocol.verdict import Comparison
 from tuneloft.server.pages import wording
 
@@ -70,7 +73,9 @@ def test_the_page_says_where_resume_would_start(studio):
     studio.wait_for_run(id)
     folder.checkpoint(1).mkdir(parents=True)
     (folder.checkpoint(1) / "weights").write_bytes(bytes(100))
-    assert "from the last checkpoint, at step 1" in Tab.at(studio.client, f"/runs/{id}").text()
+    page = Tab.at(studio.client, f"/runs/{id}")
+    assert "from the last checkpoint, at step 1" in page.text()
+    assert page.all("//*[@id='chat-with-step']/@href") == [f"/playground?right={id}@1"]
 
     storage = Tab.at(studio.client, "/storage")
     (free,) = storage.all(f"//form[contains(@action, 'checkpoints') and contains(@action, '{id}')]/@action")
@@ -78,6 +83,22 @@ def test_the_page_says_where_resume_would_start(studio):
 
     page = Tab.at(studio.client, f"/runs/{id}").text()
     assert "starts from the first step" in page and "last checkpoint" not in page
+    assert "Finish here" not in page and "Chat with step" not in page
+
+
+def test_finish_here_asks_the_worker_for_a_result_and_the_page_counts_shared_tokens(studio):
+    folder = hold_scripted(studio)
+    id = folder.path.name
+    folder.append(MetricEvent(step=2, tokens=4000, computed_tokens=1000))
+    studio.client.post(f"/api/runs/{id}/stop")
+    studio.wait_for_run(id)
+    folder.checkpoint(1).mkdir(parents=True)
+    page = Tab.at(studio.client, f"/runs/{id}")
+    assert "computed 1,000 of 4,000 tokens: 75% were shared" in page.text()
+
+    page.press("Finish here")
+
+    assert folder.finish_request.exists() and studio.wait_for_run(id)["status"] == "finished"
 
 
 def test_a_finished_run_no_longer_warns_of_what_it_recovered_from(studio):
@@ -158,3 +179,13 @@ def test_what_rounds_to_zero_has_no_minus_sign():
 
     assert (tiny.show(tiny.tuned), tiny.difference) == ("0.000", "+0.000 (+0.000 to +0.000)")
     assert (wording.figure(-0.0), wording.amount(-0.2), wording.fixed(-1e-5, 2, True)) == ("0", "0", "+0.00")
+
+
+def test_one_control_offers_each_quantisation_and_sends_the_chosen_one(studio, run):
+    page = Tab.at(studio.client, f"/runs/{run}")
+    assert page.all("//*[@id='gguf']//input/@value") == list(get_args(Quantisation))
+    assert page.value("chosen") == "Q8_0"
+
+    refused = studio.client.post(page.all("//*[@id='gguf']/form/@hx-post")[0], data={"chosen": "Q9"})
+
+    assert "There is no quantisation Q9" in refused.text
