@@ -19,6 +19,9 @@ class SuggestedModel:
     gated: bool = False
     # Of a model that is not published in 16 bits.
     stored_bytes: int | None = None
+    # Its chat template has a place for tools, and it has a vision tower.
+    takes_tools: bool = True
+    takes_images: bool = False
 
     @property
     def download_bytes(self) -> int:
@@ -30,6 +33,7 @@ SMALLEST = SuggestedModel(
     "SmolLM2 135M",
     135e6,
     "Trains in minutes without a GPU. Learns labels and formats.",
+    takes_tools=False,
 )
 # Cards before Ampere cannot run Qwen3.5 on the tuned path, and can run these two.
 SMALL = SuggestedModel(
@@ -41,15 +45,29 @@ MEDIUM = SuggestedModel(
 # By the GiB from which a card trains each comfortably without 4 bits, which Qwen3.5 takes badly.
 _QWEN_3_5 = {
     3.5: SuggestedModel(
-        "Qwen/Qwen3.5-0.8B", "Qwen3.5 0.8B", 0.853e9, "Small enough to run on a phone afterwards."
+        "Qwen/Qwen3.5-0.8B",
+        "Qwen3.5 0.8B",
+        0.853e9,
+        "Small enough to run on a phone afterwards.",
+        takes_images=True,
     ),
     7.5: SuggestedModel(
-        "Qwen/Qwen3.5-2B", "Qwen3.5 2B", 2.21e9, "Quick on a small GPU, and knows many languages."
+        "Qwen/Qwen3.5-2B",
+        "Qwen3.5 2B",
+        2.21e9,
+        "Quick on a small GPU, and knows many languages.",
+        takes_images=True,
     ),
     14.5: SuggestedModel(
-        "Qwen/Qwen3.5-4B", "Qwen3.5 4B", 4.54e9, "A capable all-rounder for a mid-range GPU."
+        "Qwen/Qwen3.5-4B",
+        "Qwen3.5 4B",
+        4.54e9,
+        "A capable all-rounder for a mid-range GPU.",
+        takes_images=True,
     ),
-    31: SuggestedModel("Qwen/Qwen3.5-9B", "Qwen3.5 9B", 9.41e9, "Knows and reasons more, for a large GPU."),
+    31: SuggestedModel(
+        "Qwen/Qwen3.5-9B", "Qwen3.5 9B", 9.41e9, "Knows and reasons more, for a large GPU.", takes_images=True
+    ),
 }
 _OTHERS = (
     SuggestedModel(
@@ -57,6 +75,7 @@ _OTHERS = (
         "Gemma 4 E2B",
         5.1e9,
         "Writes well in many languages, and computes as little as a 2B model.",
+        takes_images=True,
     ),
     SuggestedModel(
         "meta-llama/Meta-Llama-3-8B-Instruct",
@@ -64,6 +83,7 @@ _OTHERS = (
         8.03e9,
         "The usual yardstick, supported by nearly every tool.",
         gated=True,
+        takes_tools=False,
     ),
     SuggestedModel(
         "openai/gpt-oss-20b",
@@ -77,6 +97,7 @@ _OTHERS = (
         "Gemma 4 26B-A4B",
         25.8e9,
         "A mixture of experts that uses 4B parameters for each token. Needs 24 GB.",
+        takes_images=True,
     ),
 )
 MODELS = tuple(

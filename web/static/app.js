@@ -22,7 +22,8 @@ function skipIfSame(detail, html) {
 }
 const REFRESHED = ["content", "activity", "run-list"];
 on("htmx:beforeSwap", ({ detail }) => REFRESHED.includes(detail.target.id) && skipIfSame(detail, detail.serverResponse));
-on("htmx:oobBeforeSwap", ({ detail }) => skipIfSame(detail, detail.fragment.innerHTML));
+// What the user can change on the page may no longer be as it was sent.
+on("htmx:oobBeforeSwap", ({ detail }) => detail.fragment.matches("[data-always]") || skipIfSame(detail, detail.fragment.innerHTML));
 
 // A search that answers as it is typed can be reloaded, and come back to.
 on("htmx:afterRequest", ({ target, detail }) => {

@@ -1,22 +1,28 @@
 """The wizard's Data step: choosing a dataset, and saying which of its columns go where."""
 
-from fastapi import APIRouter, Request, UploadFile
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Form, Request, UploadFile
 from fastapi.responses import Response
 
 from ...data.examples.layouts import holds_only_prompts
 from ...data.examples.mapper import SAMPLE_ROWS
-from ...data.samples import SAMPLES, find_sample
+from ...data.samples import find_sample
+from ...data.table import TableFolder
 from ...errors import InputError
+from ...hardware.detect import training_device
 from ...models.hub_address import hub_address
 from ...recipe.presets import PRESETS
 from ...service import datasets, generating, uploads
 from ...store.database import Store
 from ...store.tables import Dataset
 from ...tasks import REWARDED_TASK
-from ..dependencies import TheStore
+from ..dependencies import Count, TheStore
 from . import proposals
+from .column_roles import roles_in, with_role
 from .datasets import open_table
 from .drafts import Draft, TheDraft, create_draft, editing, refuse, save_values
+from .goals import GOALS, starters
 from .proposals import EXAMPLES_SHOWN, preview_of
 from .recipe_form import MAPPING, to_form
 from .rendering import Posted, from_htmx, redirect, render
@@ -34,8 +40,8 @@ def source_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
         draft=draft,
         problems=draft.refused,
         chosen=draft.dataset(store),
-        samples=SAMPLES,
-        presets=PRESETS.values(),
+        goals=GOALS,
+        starters=starters(training_device()),
         datasets=datasets.list_datasets(store),
         generations=generating.list_generations(store),
     )
@@ -117,6 +123,7 @@ def data_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
         dataset=dataset,
         rows=table.page(0, ROWS_SHOWN),
         only_prompts=holds_only_prompts(table.page(0, SAMPLE_ROWS)),
+        roles=roles_in(table, draft.values),
         unreadable=table.unreadable(0, ROWS_SHOWN),
         preview=preview_of(table, draft.values, EXAMPLES_SHOWN),
     )
@@ -128,14 +135,46 @@ def change_mapping(request: Request, store: TheStore, draft: TheDraft, posted: P
     dataset = draft.dataset(store)
     if dataset is None or dataset.table is None:
         return redirect(request, draft.address("data"))
-    preview = preview_of(open_table(store, dataset), draft.values)
+    table = open_table(store, dataset)
     if from_htmx(request):
-        return render(request, "wizard/_mapping_feedback.html", draft=draft, preview=preview)
-    if preview.error:
+        return _mapping_feedback(request, draft, table)
+    if preview_of(table, draft.values).error:
         return redirect(request, draft.address("data"))
     with editing(store, draft) as draft:
         draft.dropped = {}
     return redirect(request, draft.address("model"))
+
+
+@router.post("/{draft_id}/data/role")
+def change_role(
+    request: Request,
+    store: TheStore,
+    draft: TheDraft,
+    position: Count,
+    role: Annotated[Literal["", "system", "prompt", "answer"], Form()] = "",
+) -> Response:
+    """Of the column at that position, which writes the templates."""
+    draft, dataset = fitted(store, draft), draft.dataset(store)
+    if dataset is None or dataset.table is None or position >= len(dataset.table.columns):
+        return redirect(request, draft.address("data"))
+    table = open_table(store, dataset)
+    with editing(store, draft) as draft:
+        draft.enter(with_role(table, draft.values, dataset.table.columns[position], role))
+    return _mapping_feedback(request, draft, table, rewritten=True)
+
+
+def _mapping_feedback(
+    request: Request, draft: Draft, table: TableFolder, rewritten: bool = False
+) -> Response:
+    return render(
+        request,
+        "wizard/_mapping_feedback.html",
+        draft=draft,
+        preview=preview_of(table, draft.values),
+        columns=table.table.columns,
+        roles=roles_in(table, draft.values),
+        rewritten=rewritten,
+    )
 
 
 @router.post("/{draft_id}/data/guess")

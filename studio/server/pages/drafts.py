@@ -42,6 +42,9 @@ class Draft(BaseModel):
     sent_back: str | None = None
     # The fingerprint of the recipe that Review last showed.
     reviewed: str | None = None
+    # The id of the latest plan for this machine, and a digest of the settings that it is for.
+    plan: str | None = None
+    plan_for: str | None = None
     # The form for a Hub dataset, as typed.
     hub: dict[str, str] = {}
     # The values that a sweep tries for each setting, as typed.

@@ -1,7 +1,7 @@
 """The Recipe as a form. Values stay the text that was typed until a recipe is needed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 from yaml import YAMLError
 
+from ...protocol.results import Prepared
 from ...recipe import Recipe, RecipeError, parse_recipe
 from ...recipe.chat_templates import is_template_text
 from ...recipe.cluster import ONLY_FOR, Cluster
@@ -69,7 +70,7 @@ ADVANCED = {
     ),
 }
 
-AUTOMATIC = "Chosen by the studio"
+AUTOMATIC = "Automatic"
 # Where an empty field is not left to the studio.
 WHEN_EMPTY = {
     **dict.fromkeys(CLUSTER_FIELDS, ""),
@@ -80,6 +81,13 @@ WHEN_EMPTY = {
     "eval_dataset_config": "",
     "eval_dataset_split": "",
     "task": "From the data",
+    "checkpoint_steps": "By time",
+    "verdict_answers": "As time allows",
+    "suspect_rows": "As time allows",
+    "memory_limit_gb": "What is free",
+    "target_modules": "All",
+    "special_tokens": "None",
+    "mix": "None",
 }
 LABELS: dict[str, str] = {
     "auto": AUTOMATIC,
@@ -137,16 +145,45 @@ def _describe(name: str, schema: dict[str, Any]) -> FormField:
         title=schema["title"],
         help=schema["description"],
         kind="choice" if choices else kinds.get(shape["type"], "text"),
-        default=label(default) or ("" if shape["type"] == "array" else WHEN_EMPTY.get(name, AUTOMATIC)),
+        default=label(default) or WHEN_EMPTY.get(name, "" if shape["type"] == "array" else AUTOMATIC),
         options={choice: label(choice) for choice in choices if choice != default},
     )
 
 
-def advanced_groups() -> dict[str, tuple[str, ...]]:
-    """A field added to Recipe appears under "More" until it is given a place."""
+def advanced_groups(values: Mapping[str, str] | None = None) -> dict[str, tuple[str, ...]]:
+    """With a draft's values, without the empty fields that its task has no use for.
+
+    A field added to Recipe appears under "More" until it is given a place.
+    """
     placed = set(UP_FRONT).union(WHERE, CLUSTER_FIELDS, TASK_FIELDS, *ADVANCED.values())
     unplaced = tuple(name for name in SETTINGS_STEP if name not in placed)
-    return ADVANCED | ({"More": unplaced} if unplaced else {})
+    idle = {name for name in _of_no_use(values.get("task")) if not values.get(name)} if values else set()
+    groups = ADVANCED | ({"More": unplaced} if unplaced else {})
+    return {title: tuple(name for name in names if name not in idle) for title, names in groups.items()}
+
+
+def _of_no_use(task_name: str | None) -> Iterator[str]:
+    task = task_named(task_name)
+    if task.writes_answers:
+        yield from ("keep_best", "early_stopping", "eval_steps", "suspect_rows", "train_on")
+    if not task.has_prompts:
+        yield from ("train_on", "thinking")
+
+
+def automatic_values(recipe: Recipe, prepared: Prepared | None) -> dict[str, str]:
+    """What the studio will use for the settings that are left to it, as far as that is known yet."""
+    used: dict[str, object] = {"lora_alpha": recipe.lora_rank}
+    if prepared:
+        learning = prepared.plan.learning
+        used |= prepared.plan.execution.model_dump() | learning.model_dump()
+        used |= {"epochs": float(f"{learning.epochs:.3g}"), "max_steps": learning.total_steps}
+        used["thinking"] = prepared.audit.thinking
+        used["beta"] = recipe.beta_for(prepared.audit.task)
+    return {
+        name: f"{label(as_text(value))} (automatic)"
+        for name, value in used.items()
+        if value is not None and name in Recipe.model_fields and getattr(recipe, name) in (None, "auto")
+    }
 
 
 def task_fields(values: Mapping[str, str]) -> tuple[str, ...]:

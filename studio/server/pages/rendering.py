@@ -1,8 +1,9 @@
 """What every page route shares: templates, redirects, posted forms and the error page."""
 
+from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
@@ -39,14 +40,26 @@ _templates.globals |= {
 }
 
 
+_ask_the_store: list[Callable[..., object]] = [
+    storage.removal_of,
+    comparing.missing_runs,
+    editing.unsaved_of,
+    lineage.newer_data,
+    run_lists.activity,
+]
+Lookup = TypeVar("Lookup", bound=Callable[..., object])
+
+
+def for_templates(function: Lookup) -> Lookup:
+    """Any template may call it by name, without its first argument, the store."""
+    _ask_the_store.append(function)
+    return function
+
+
 def render(request: Request, template: str, status: int = 200, **context: Any) -> HTMLResponse:
     """Templates start each address with `root`, the prefix that a proxy serves the studio under."""
-    context["removal_of"] = partial(storage.removal_of, request.app.state.store)
-    context["missing_runs"] = partial(comparing.missing_runs, request.app.state.store)
-    context["unsaved_of"] = partial(editing.unsaved_of, request.app.state.store)
-    context["newer_data"] = partial(lineage.newer_data, request.app.state.store)
-    context.setdefault("activity", partial(run_lists.activity, request.app.state.store))
-    page = _templates.get_template(template).render(root=_root(request), **context)
+    lookups = {function.__name__: partial(function, request.app.state.store) for function in _ask_the_store}
+    page = _templates.get_template(template).render(lookups | context, root=_root(request))
     return HTMLResponse(page, status, NOT_STORED)
 
 

@@ -4,6 +4,7 @@ A mistake sends the user back to its step. An obstacle takes the place of Start.
 plan: to add one, write a function and list it in `GRAVE` or `MILD`.
 """
 
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -40,6 +41,12 @@ FAR_FROM_USUAL = 100
 LARGEST_HOLDOUT = 0.5
 # By reward: the function that it looks for in an answer.
 FUNCTIONS = {"play_2048": game_2048.FUNCTION, "matrix_product": matrix_product.FUNCTION}
+
+
+def fingerprint(resolved: Recipe, dataset_ids: Iterable[str], name: str | None) -> str:
+    """A plan serves a recipe under any name. The ids change with the file behind a path."""
+    settings = resolved.model_copy(update={"name": name}).model_dump_json()
+    return hashlib.sha256(" ".join([settings, *dataset_ids]).encode()).hexdigest()
 
 
 def mistakes_in(store: Store, draft: Draft) -> dict[str, str]:

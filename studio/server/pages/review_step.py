@@ -3,7 +3,7 @@
 import hashlib
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any
 from urllib.parse import urlencode
@@ -15,6 +15,7 @@ from pydantic import Json
 from ...data.audit import report
 from ...errors import ConflictError, InputError, NotFoundError
 from ...planning.cards import CARDS
+from ...queue.waiting import register
 from ...recipe import Recipe, RecipeError
 from ...service import records, runs, sweeps
 from ...store import history
@@ -25,8 +26,9 @@ from . import recipe_form
 from .data_step import fitted
 from .drafts import Draft, TheDraft, editing, refuse, save_values
 from .rendering import Posted, from_htmx, redirect, render
-from .review_checks import GRAVE, MILD, PlannedRun, concerns_about, obstacle_to, step_at_fault
+from .review_checks import GRAVE, MILD, PlannedRun, concerns_about, fingerprint, obstacle_to, step_at_fault
 from .rewards_step import is_outdated, latest_trial
+from .summary import keep_plan, start_plan
 
 router = APIRouter()
 
@@ -74,11 +76,14 @@ def review_step(
         job = _plan_job(store, recipe, card or None, preview)
     except InputError as error:
         return render(request, "wizard/review.html", job=None, error=str(error), **page)
+    if not job.card and draft.plan != job.id:
+        page["draft"] = keep_plan(store, draft, recipe, job)
     if job.prepared is None:
         return render(request, "wizard/review.html", job=job, error=job.error, **page)
 
+    register.expect_run(store.home, job.id)
     with editing(store, draft) as current:
-        current.reviewed = reviewed = _fingerprint(job.recipe, job.dataset_ids, recipe.name)
+        current.reviewed = reviewed = fingerprint(job.recipe, job.dataset_ids, recipe.name)
     trial = latest_trial(store, draft) if recipe.rewards and not is_outdated(draft) else None
     planned = PlannedRun(store, draft, recipe, job.dataset_ids, job.prepared.audit, job.prepared.plan, trial)
     return render(
@@ -89,34 +94,40 @@ def review_step(
         grave=concerns_about(planned, GRAVE),
         notes=[*concerns_about(planned, MILD), *history.notes_of(store, job)],
         cards=CARDS,
+        own_settings=_own_settings(draft, recipe),
         obstacle=None if job.card else obstacle_to(store, job.recipe, job.prepared.model.path),
         viewer=_row_viewer(store, job, 0, "dataset"),
         **page,
     )
 
 
+def _own_settings(draft: Draft, recipe: Recipe) -> dict[str, Any]:
+    """Those that are neither defaults nor the studio's proposals. The data and the model stand apart."""
+    settings = recipe.model_dump(exclude={"model", "dataset", "cloned_from", "start_from", "version"})
+    return {
+        name: value
+        for name, value in settings.items()
+        if value != Recipe.model_fields[name].default
+        and (name not in draft.proposed or draft.proposed[name] != draft.values.get(name))
+    }
+
+
 def _plan_job(store: Store, recipe: Recipe, card: str | None, awaited: str) -> PlanJob:
     """The one that the page waits for, unless the draft has changed in the meantime."""
     with suppress(NotFoundError):
         job = records.get(store, PlanJob, awaited)
-        if job.active or _fingerprint(job.recipe, job.dataset_ids, recipe.name) == _as_it_is_now(
+        if job.active or fingerprint(job.recipe, job.dataset_ids, recipe.name) == _as_it_is_now(
             store, recipe
         ):
             return job
         card = job.card
-    return runs.start_plan(store, recipe, card)
-
-
-def _fingerprint(resolved: Recipe, dataset_ids: Iterable[str], name: str | None) -> str:
-    """A plan serves a recipe under any name. The ids change with the file behind a path."""
-    settings = resolved.model_copy(update={"name": name}).model_dump_json()
-    return hashlib.sha256(" ".join([settings, *dataset_ids]).encode()).hexdigest()
+    return start_plan(store, recipe, card)
 
 
 def _as_it_is_now(store: Store, recipe: Recipe) -> str:
     resolved, *datasets = runs.resolve(store, recipe)
     ids = [dataset.id for dataset in datasets if dataset] + [entry.dataset for entry in resolved.mix]
-    return _fingerprint(resolved, ids, recipe.name)
+    return fingerprint(resolved, ids, recipe.name)
 
 
 def _as_reviewed(store: Store, draft: Draft, reviewed: str | None) -> Recipe | None:

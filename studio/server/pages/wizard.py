@@ -9,20 +9,24 @@ from typing import Literal
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
+from yaml import YAMLError
 
 from ...errors import InputError
-from ...hardware.detect import gpus, training_device
+from ...hardware.detect import gpus
 from ...models import catalog
 from ...models.hub_address import hub_address
 from ...planning.cards import CARDS
+from ...recipe import parse_recipe
 from ...recipe.chat_templates import PLAIN, known_templates
+from ...recipe.yaml_files import MAX_RECIPE_BYTES, read_yaml
 from ...service import credentials, datasets
 from ...store.database import Store
 from ...tasks import TASKS
 from ..dependencies import TheStore
 from . import recipe_form
 from .data_step import fitted
-from .drafts import TheDraft, create_draft, refuse, save_values
+from .drafts import Draft, TheDraft, create_draft, refuse, save_values
+from .model_search import model_list
 from .rendering import Posted, from_htmx, redirect, render
 from .review_checks import mistakes_in
 from .wording import told_apart
@@ -49,16 +53,20 @@ def begin_with_sample(request: Request, store: TheStore, posted: Posted) -> Resp
 
 @router.get("/{draft_id}/model")
 def model_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
-    device = training_device()
+    chosen = draft.values.get("model", "")
+    listing = model_list(store, chosen)
+    # One that is not in the list stands in the search box, where it was typed.
+    is_typed = listing["kept"] is not None or not chosen
+    listing["kept"] = None
     return render(
         request,
         "wizard/model.html",
         draft=draft,
         problems=mistakes_in(store, draft) | draft.refused,
-        models=catalog.MODELS,
-        suggested=catalog.suggest_model(device),
-        device=device,
+        checked=chosen,
+        is_typed=is_typed,
         has_token=bool(store.home.hub_token()),
+        **listing,
     )
 
 
@@ -112,8 +120,9 @@ def settings_step(request: Request, store: TheStore, draft: TheDraft) -> Respons
         return redirect(request, draft.address("data"))
     draft = fitted(store, draft)
     problems, evaluated_on = mistakes_in(store, draft), draft.values.get("eval_dataset", "")
-    advanced, for_task = recipe_form.advanced_groups(), recipe_form.task_fields(draft.values)
-    absent = set(recipe_form.TASK_FIELDS) - set(for_task)
+    advanced, for_task = recipe_form.advanced_groups(draft.values), recipe_form.task_fields(draft.values)
+    in_advanced = [name for group in advanced.values() for name in group]
+    shown = (*recipe_form.UP_FRONT, *for_task, *recipe_form.WHERE, *recipe_form.CLUSTER_FIELDS, *in_advanced)
     return render(
         request,
         "wizard/_settings_feedback.html" if from_htmx(request) else "wizard/settings.html",
@@ -121,14 +130,14 @@ def settings_step(request: Request, store: TheStore, draft: TheDraft) -> Respons
         problems=problems,
         yaml=None if problems else recipe_form.to_recipe(draft.values).to_yaml(),
         up_front=recipe_form.UP_FRONT,
-        names=[name for name in recipe_form.SETTINGS_STEP if name not in absent],
+        names=shown,
         for_task=for_task,
         task_legend=next((t.settings_title for t in TASKS.values() if {*for_task} <= {*t.settings}), ""),
         where=recipe_form.WHERE,
         for_cluster=recipe_form.cluster_fields(),
         cards={key: card.device.name for key, card in CARDS.items()} | {"cpu": "No GPU"},
         gpus=len(gpus()),
-        uses_advanced=any(draft.values.get(name) for group in advanced.values() for name in group),
+        uses_advanced=any(draft.values.get(name) or name in problems for name in in_advanced),
         has_wandb_key=bool(store.home.wandb_key()),
         key_problem=draft.refused.get("wandb_key"),
         advanced=advanced,
@@ -148,6 +157,41 @@ def change_settings(request: Request, store: TheStore, draft: TheDraft, posted: 
         return redirect(request, draft.address("settings"))
     # Review sends a recipe with a mistake back to the step that has it.
     return redirect(request, draft.address("review"))
+
+
+@router.post("/{draft_id}/recipe")
+def paste_recipe(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
+    """In a draft of its own, so that Back finds what was entered before."""
+    try:
+        values = _pasted(store, draft, posted.get("pasted", ""))
+    except InputError as error:
+        return render(request, "wizard/_paste_problem.html", text=str(error))
+    return redirect(request, create_draft(store, values).address("settings"))
+
+
+def _pasted(store: Store, draft: Draft, text: str) -> dict[str, str]:
+    """A recipe that names no model or no data takes the draft's, with the settings that go with each."""
+    try:
+        settings = read_yaml(text) if len(text) <= MAX_RECIPE_BYTES else None
+    except (YAMLError, RecursionError) as error:
+        raise InputError(f"That is not valid YAML: {error}") from None
+    if not isinstance(settings, dict) or not settings:
+        raise InputError("Paste up to 1 MB of settings, one on each line, as in `lora_rank: 32`.")
+    kept = {
+        name: draft.values[name]
+        for key, names in (
+            ("model", recipe_form.MODEL_STEP),
+            ("dataset", (*recipe_form.DATA_STEP, *recipe_form.SCORING)),
+        )
+        if key not in settings
+        for name in names
+        if name not in settings and draft.values.get(name)
+    }
+    recipe = parse_recipe({name: kept[name] for name in ("model", "dataset") if name in kept} | settings)
+    dataset = datasets.add_dataset(store, recipe.dataset, recipe.dataset_config, recipe.dataset_split)
+    pasted = recipe_form.to_form(recipe.model_dump() | {"dataset": dataset.id})
+    # Rewards in the recipe have implied its task.
+    return pasted | kept | ({"task": recipe.task} if recipe.task else {})
 
 
 def _other_eval_dataset(posted: dict[str, str]) -> dict[str, str]:

@@ -56,7 +56,9 @@ def upload(page, name="doubles.csv", text=DOUBLES):
 
 def type_into(page, label, text):
     """Fill a field, and wait until the studio has kept it."""
-    with page.expect_response(lambda response: response.request.method == "POST"):
+    with page.expect_response(
+        lambda answer: answer.request.method == "POST" and "/summary" not in answer.url
+    ):
         page.get_by_label(label, exact=True).fill(text)
 
 

@@ -7,6 +7,8 @@ from studio_process import StudioProcess
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 PATIENCE_MS = 60_000
+# The wizard searches and plans as it is used, and no test may depend on the Hub.
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -18,14 +20,14 @@ def browser():
 
 @pytest.fixture(scope="module")
 def studio(tmp_path_factory):
-    with StudioProcess(tmp_path_factory.mktemp("home")) as studio:
+    with StudioProcess(tmp_path_factory.mktemp("home"), environment=OFFLINE) as studio:
         yield studio
 
 
 @pytest.fixture(scope="module")
 def scripted_studio(tmp_path_factory):
     """Its workers compute nothing, and do what a JSON script in the recipe's `system` field says."""
-    with StudioProcess(tmp_path_factory.mktemp("home"), command=STAND_INS) as studio:
+    with StudioProcess(tmp_path_factory.mktemp("home"), command=STAND_INS, environment=OFFLINE) as studio:
         yield studio
 
 

@@ -67,7 +67,7 @@ def test_back_and_reload_keep_what_was_entered(page):
     page.reload()
     expect(page.get_by_label("Prompt template")).to_have_value("\nTwice\n{number}")
     go_on(page, "model")
-    type_into(page, "Hub id or folder", "owner/name")
+    type_into(page, "Name, Hub id or folder", "owner/name")
     go_on(page, "settings")
     type_into(page, "Learning rate", "half-typed")
     page.reload()
@@ -77,7 +77,7 @@ def test_back_and_reload_keep_what_was_entered(page):
     expect(page.locator("#learning_rate-problem")).to_be_empty()
 
     page.go_back()
-    expect(page.get_by_label("Another model")).to_be_checked()
+    expect(page.get_by_label("Exactly what I typed")).to_be_checked()
     expect(page.get_by_label("Hub id or folder")).to_have_value("owner/name")
     page.go_back()
     expect(page.get_by_label("Prompt template")).to_have_value("\nTwice\n{number}")
