@@ -114,7 +114,7 @@ def summarise(contender: Contender, case: Case, ceiling: float) -> dict[str, Any
         "planned_step_seconds": round(execution.step_seconds / prepared.plan.learning.total_steps, 4),
         "tokens_per_second": round(tokens / seconds),
         "computed_share": round(sum(metric["computed_tokens"] for metric in timed) / tokens, 3),
-        "longest_row": prepared.audit.longest,
+        "longest_row": min(prepared.audit.longest, contender.recipe.max_length),
         "peak_gib": round(peak / GIB, 2),
         "planned_gib": round(contender.predicted_peak() / GIB, 2),
         "held_out_losses": [round(event.loss, 4) for event in contender.events(HeldOutEvent)],

@@ -44,7 +44,7 @@ _RAM_SPEED = 2e10
 # FP8's products beside those in 16 bits, with the rounding and the adapter's separate sum.
 _FP8_SPEED = 1.55
 # The small kernels that sharing adds to each layer.
-_GATHER_SECONDS = 4e-5
+_GATHER_SECONDS = 7e-5
 
 
 @dataclass(frozen=True)
@@ -301,8 +301,9 @@ def step_seconds(setup: Setup, steps: list[list[int]], sharing: Sequence[SharedR
     multiplied = dense + (shape.active_weights - shape.dense_weights) / efficiency
     per_token = layer_passes * (2 * multiplied / flops + traffic / speed.bytes_per_second)
     per_token += 2 * setup.offloaded_layers * shape.hidden * setup.width / _RAM_SPEED
-    # Whole rows are gathered in each pass, and their gradients summed.
-    gathering = layer_passes * shape.layers * setup.width * _whole_row_numbers(setup) / speed.bytes_per_second
+    # Whole rows are gathered in each pass, and their gradients summed: about three trips through memory.
+    gathered = 3 * layer_passes * shape.layers * setup.width * _whole_row_numbers(setup)
+    gathering = gathered / speed.bytes_per_second
     per_trained_token = passes * 2 * shape.head_weights / flops
     # Grouped products read the experts as they lie.
     converted = shape.dense_weights if packed and setup.method != "full" else shape.layer_weights
