@@ -354,7 +354,8 @@ def _sampling_seconds(setup: Setup, lengths: list[int], flops: float) -> float:
     read = setup.width * (each_weight * weights + 2 * shape.layers * shape.key_width * sum(lengths))
     on_gpu = setup.device.kind != "cpu"
     fast = not obstacle_to_tuning(shape, setup.device, setup.precision) or setup.sampler != "builtin"
-    launches = shape.layers * (2e-4 if on_gpu and fast else 1e-3)
+    has_our_kernels = shape.fused and (setup.device.capability or (0, 0)) >= (8, 0)
+    launches = shape.layers * ((6e-5 if has_our_kernels else 2e-4) if on_gpu and fast else 1e-3)
     token = read / speed_of(setup.device).bytes_per_second + 2 * weights * len(lengths) / flops + launches
     return setup.recipe.max_completion_length * token
 

@@ -65,8 +65,8 @@ def test_fewer_rows_share_at_a_time_where_memory_is_short(tmp_path):
     )
 
     assert short.fits
-    assert (ample.repeats_per_token, ample.saved_share) == (32, pytest.approx(15 * 2000 / (16 * 2030)))
-    assert short.repeats_per_token < 32
+    assert ample.saved_share == pytest.approx(15 * 2000 / (16 * 2030))
+    assert short.repeats_per_token < ample.repeats_per_token
     assert 0.4 < short.saved_share < ample.saved_share
 
 
