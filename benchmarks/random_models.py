@@ -19,6 +19,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 Weights = Iterator[tuple[str, torch.Tensor]]
 SHARD_BYTES = 4 * 10**9
 EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
+TEMPLATE_WITH_IMAGES = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{% if turn.content is string %}{{ turn.content }}"
+    "{% else %}{% for part in turn.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% endif %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def skeleton(name: str) -> Any:
@@ -170,7 +176,8 @@ def _write_processor(family: str, source: str, folder: Path) -> None:
     # Tokens of SmolLM2's that no dataset here holds.
     images = {"boi_token": "<repo_name>", "eoi_token": "<file_sep>", "image_token": "<filename>"}
     audio = {"boa_token": "<issue_start>", "eoa_token": "<issue_closed>", "audio_token": "<issue_comment>"}
-    marks = {
+    marks: dict[str, Any] = {
+        "qwen3_vl": ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"],
         "gemma3": images,
         "gemma4": images | audio,
         "qwen3_5": {
@@ -184,6 +191,8 @@ def _write_processor(family: str, source: str, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(
         source, pad_token="<|endoftext|>", extra_special_tokens=marks.get(family, {})
     )
+    if family == "qwen3_vl":
+        tokenizer.chat_template = TEMPLATE_WITH_IMAGES
     text = {"tokenizer": tokenizer, "chat_template": tokenizer.chat_template}
     if family == "gemma3":
         tokenizer = transformers.Gemma3Processor(transformers.Gemma3ImageProcessor(), **text)
@@ -194,7 +203,7 @@ def _write_processor(family: str, source: str, folder: Path) -> None:
             video_processor=transformers.Gemma4VideoProcessor(),
             **text,
         )
-    elif family == "qwen3_5":
+    elif family in ("qwen3_5", "qwen3_vl"):
         tokenizer = transformers.Qwen3VLProcessor(
             transformers.Qwen2VLImageProcessor(patch_size=16),
             video_processor=transformers.Qwen3VLVideoProcessor(),

@@ -68,6 +68,22 @@ _QWEN_3_5_4B = {
         "out_hidden_size": 2560,
     },
 }
+_QWEN_3_VL_4B = {
+    "model_type": "qwen3_vl",
+    **_TIED,
+    "text_config": {
+        **_sizes(2560, 9728, 36, 32, 8, 151936),
+        **_TIED,
+        "head_dim": 128,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]},
+    },
+    "vision_config": {**_QWEN_3_5_4B["vision_config"], "deepstack_visual_indexes": [5, 11, 17]},
+    # Its marks for images come after SmolLM2's own tokens.
+    "vision_start_token_id": 49152,
+    "image_token_id": 49153,
+    "vision_end_token_id": 49154,
+    "video_token_id": 49155,
+}
 _GEMMA_4 = {**_TIED, "head_dim": 256, "global_head_dim": 512, "final_logit_softcapping": 30.0}
 _GEMMA_4_E2B = {
     "model_type": "gemma4",
@@ -177,6 +193,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vision_config": _SIGLIP,
     },
     **CHECKPOINTS,
+    "qwen3-vl-4b": _QWEN_3_VL_4B,
     # One small model of each family, with windows shorter than the rows.
     "llama": {"model_type": "llama", **_SMALL},
     "qwen2": {"model_type": "qwen2", **_SMALL, **_TIED},
@@ -222,4 +239,6 @@ def config_of(name: str) -> dict[str, Any]:
             text["vocab_size_per_layer_input"] = text["vocab_size"]
         for tower in (config[key] for key in ("vision_config", "audio_config") if key in config):
             tower["depth" if "depth" in tower else "num_hidden_layers"] = 1
+            if "deepstack_visual_indexes" in tower:
+                tower |= {"deepstack_visual_indexes": [0], "out_hidden_size": text["hidden_size"]}
     return config

@@ -11,6 +11,7 @@ from ..recipe import Method, Parallelism, Precision, Recipe, Sampler
 from ..tasks import TASKS, TaskName
 from ..units import GIB
 from .cards import link_speed, speed_of
+from .images import ImageCosts, ImageWork
 from .prefixes import MOST_REPEATS, SharedRows
 from .steps import round_up, split_packed, split_padded
 
@@ -70,6 +71,12 @@ class Setup:
     fp8: bool = False
     tiled: bool = False
     offloaded_layers: int = 0
+    images: ImageWork | None = None
+
+    @property
+    def image_costs(self) -> ImageCosts | None:
+        sizes = self.shape.hidden, self.width
+        return ImageCosts(self.images, self.recipe, self.device, self.method, *sizes) if self.images else None
 
     @property
     def shards(self) -> int:
@@ -93,10 +100,12 @@ class Setup:
 
     @property
     def trainable_weights(self) -> int:
-        if self.method == "full":
-            return self.shape.text_weights
         recipe = self.recipe
-        return self.shape.adapter_weights(recipe.lora_rank, recipe.target_modules, recipe.train_experts)
+        tower = self.images.tower if self.images and recipe.train_vision else None
+        if self.method == "full":
+            return self.shape.text_weights + (tower.layer_weights if tower else 0)
+        of_text = self.shape.adapter_weights(recipe.lora_rank, recipe.target_modules, recipe.train_experts)
+        return of_text + (tower.adapter_weights(recipe.lora_rank) if tower else 0)
 
     @property
     def packed_weights(self) -> int:
@@ -130,13 +139,16 @@ def memory(setup: Setup) -> dict[str, int]:
         model, gradients = model + copies, gradients + copies
     if keeps_reference(setup.recipe, setup.task, setup.method):
         model += 4 * trainable
+    activations = _activations(setup)
+    if images := setup.image_costs:
+        activations += images.memory(setup.token_budget, bool(setup.checkpointed_layers), activations)
     return {
         "Model": int(model / setup.shards + _gathered(setup)),
         # One for each direction, of a byte a weight.
         **({"FP8 copies": 2 * shape.dense_weights} if setup.fp8 else {}),
         "Gradients": gradients // setup.shards,
         "Optimizer": optimizer_bytes(setup.recipe, trainable) // setup.shards,
-        "Activations": int(_activations(setup)),
+        "Activations": int(activations),
         **({"Sampling": sampling_bytes(setup)} if setup.sampler in ("builtin", "vllm") else {}),
         # NCCL has buffers of its own.
         "Runtime": RUNTIME_BYTES * (2 if setup.parallelism and setup.device.kind != "cpu" else 1),
@@ -335,6 +347,8 @@ def step_seconds(setup: Setup, steps: list[list[int]], sharing: Sequence[SharedR
                 pairs = pairs - sum(n * n for n in batch.shared) if setup.has_flash else pairs * 4 // 3
             attention = 5 * layer_passes * shape.layers * shape.query_width * pairs / flops
             total += max(shortest_batch, seconds + attention)
+    if images := setup.image_costs:
+        total += images.step_seconds(sum(map(sum, steps)), bool(setup.checkpointed_layers))
     update = 48 * setup.trainable_weights / setup.shards / speed.bytes_per_second + 0.003
     summing = 8 * setup.trainable_weights * travelling if setup.parallelism == "ddp" else 0
     return total / len(steps) + update + summing
@@ -389,4 +403,5 @@ def disk_bytes(setup: Setup) -> int:
     exportable = 2 * setup.trainable_weights if setup.method == "full" else 0
     checkpoint = weights + exportable + optimizer_bytes(recipe, setup.trainable_weights)
     best = weights if recipe.keep_best or recipe.early_stopping else 0
-    return (max(KEPT_CHECKPOINTS, recipe.keep_checkpoints) + 1) * checkpoint + best + weights
+    features = images.disk_bytes if (images := setup.image_costs) else 0
+    return (max(KEPT_CHECKPOINTS, recipe.keep_checkpoints) + 1) * checkpoint + best + weights + features

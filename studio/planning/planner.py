@@ -61,6 +61,8 @@ def _learning(work: Work, method: Method) -> tuple[Learning, list[Choice]]:
 def _check_device_can(work: Work) -> None:
     recipe, usual = work.recipe, usual_precision(work.device)
     TASKS[work.task].check(recipe)
+    if recipe.train_vision and not work.images:
+        raise InputError("The data has no images for the vision tower to learn from. Turn train_vision off.")
     if recipe.parallelism == "fsdp" and (obstacle := obstacle_to_sharding(work)):
         raise InputError(f"{obstacle}. Set parallelism to auto or ddp.")
     if work.device.kind == "cpu" and recipe.optimizer == "adamw_8bit":
@@ -107,6 +109,9 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
     verdict = costs.verdict_seconds(training * slowdown) if evaluated else 0
     saved = _saved_share(work, setup)
     afterwards = verdict + _search_seconds(work, training * slowdown, learning.epochs, saved)
+    before = costs.start_seconds(setup)
+    if images := setup.image_costs:
+        before += images.start_seconds(learning.epochs) * slowdown
     return Execution(
         method=method,
         engine=setup.engine,
@@ -118,7 +123,7 @@ def _execution(work: Work, method: Method, slowdown: float = 1.0) -> Execution:
         peak_bytes=sum(memory.values()),
         fits=work.fits(setup),
         disk_bytes=costs.disk_bytes(setup),
-        seconds=costs.start_seconds(setup) + training * slowdown * (1 + evaluation_share) + afterwards,
+        seconds=before + training * slowdown * (1 + evaluation_share) + afterwards,
         step_seconds=training,
         parallelism=setup.parallelism,
         sampler=setup.sampler,
@@ -268,10 +273,16 @@ def _notes(work: Work, chosen: Execution, slowdown: float) -> list[Note]:
         )
     return [
         *notes,
+        *_image_notes(work, chosen),
         *_prefix_notes(work, chosen),
         *_fp8_notes(work, chosen, slowdown),
         *_tiling_notes(work, chosen),
     ]
+
+
+def _image_notes(work: Work, chosen: Execution) -> Iterator[Note]:
+    if work.images and (images := fastest_setup(work, chosen.method).image_costs):
+        yield from images.notes(_learning(work, chosen.method)[0].epochs)
 
 
 def _prefix_notes(work: Work, chosen: Execution) -> Iterator[Note]:
@@ -350,7 +361,8 @@ def _refusal(work: Work, chosen: Execution) -> Note:
     larger = [card.device for card in CARDS.values() if card.device.total_bytes > 1.1 * chosen.peak_bytes]
     card = min(larger, key=lambda device: device.total_bytes, default=None)
     elsewhere = f", or a device with {size(card.total_bytes)} such as the {card.name}" if card else ""
-    return Note(text=f"{problem} Choose a smaller model{elsewhere}.", level="warning")
+    smaller_images = " or a lower max_image_size" if work.images else ""
+    return Note(text=f"{problem} Choose a smaller model{smaller_images}{elsewhere}.", level="warning")
 
 
 def _smaller_runs(work: Work, method: Method) -> list[tuple[dict[str, Any], str]]:
@@ -364,7 +376,8 @@ def _smaller_runs(work: Work, method: Method) -> list[tuple[dict[str, Any], str]
     if method == "full" and work.device.kind != "cpu" and work.recipe.parallelism != "fsdp":
         runs.append(({**unset, "optimizer": "adamw_8bit"}, "It would with the 8-bit optimizer."))
     runs += [({**unset, "method": name}, f"{METHOD_NAMES[name]} would fit.") for name in ("lora", "qlora")]
-    if TASKS[work.task].writes_answers:
+    # Cutting a row short would cut its image, and so leave it out.
+    if TASKS[work.task].writes_answers or work.images:
         return runs
     for length in (2**power for power in range(16, 6, -1) if 2**power < work.longest_row):
         advice = f"QLoRA would fit with rows cut to {length:,} tokens."

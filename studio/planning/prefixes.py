@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..data.images.sight import ImageSpan
 from ..data.tokens.token_file import TokenFile
 from .steps import Steps, round_up
 
@@ -30,17 +31,29 @@ class SharedRows:
     shared: list[int]
 
     @classmethod
-    def of(cls, rows: Sequence[NDArray[Any]], lengths: Sequence[int] | None = None) -> "SharedRows":
+    def of(
+        cls,
+        rows: Sequence[NDArray[Any]],
+        lengths: Sequence[int] | None = None,
+        images: Sequence[Sequence[ImageSpan]] = (),
+    ) -> "SharedRows":
         """With `lengths`, rows are cut to them, or taken to go on differently."""
         lengths = lengths or [len(row) for row in rows]
-        ids = [np.asarray(row[:length], np.int32) for row, length in zip(rows, lengths, strict=True)]
+        ids = [np.array(row[:length], np.int32) for row, length in zip(rows, lengths, strict=True)]
+        # All images have the same tokens, so each gets a number that is no token's.
+        numbers = {id: ~n for n, id in enumerate(sorted({span.id for spans in images for span in spans}))}
+        for row, spans in zip(ids, images, strict=False):
+            for span in spans:
+                row[span.start : span.end] = numbers[span.id]
         places = sorted(range(len(ids)), key=lambda place: ids[place].tobytes())
         shared = [_common_length(ids[before], ids[place]) for before, place in pairwise(places)]
         return cls(places, [lengths[place] for place in places], [0, *shared][: len(places)])
 
     @classmethod
     def of_step(cls, steps: Steps, tokens: TokenFile, step: int) -> "SharedRows":
-        return cls.of([tokens[row][0] for row in steps.rows(step)], steps.row_lengths(step))
+        rows = steps.rows(step)
+        images = [tokens.images(row) for row in rows]
+        return cls.of([tokens[row][0] for row in rows], steps.row_lengths(step), images)
 
     @classmethod
     def apart(cls, places: Sequence[int], lengths: Sequence[int]) -> "SharedRows":

@@ -15,6 +15,7 @@ from ..tasks import TASKS, TaskName
 from ..units import GIB
 from . import costs
 from .costs import Setup
+from .images import ImageWork
 from .learning import batch_size_for, total_steps_for
 from .prefixes import REPEATS, SharedRows, room_for_repeats
 from .steps import Lengths, Steps, round_up, share_out, steps_for
@@ -47,6 +48,7 @@ class Work:
     tokens: TokenFile | None = None
     # None where it is not known, as for another machine.
     free_ram: int | None = None
+    images: ImageWork | None = None
 
     @property
     def examples(self) -> int:
@@ -132,6 +134,11 @@ class Work:
 
     @cached_property
     def obstacle_to_tuning(self) -> str | None:
+        if self.images and self.recipe.train_vision:
+            return "it has no backward pass through a vision tower"
+        has_flash = self.device.kind == "cpu" or self.precision == "bf16"
+        if self.images and self.images.tower.two_way_layers and not has_flash:
+            return "its kernel for attention within images needs bf16, and so an Ampere GPU or a newer one"
         return costs.obstacle_to_tuning(self.shape, self.device, self.precision)
 
     def training_seconds(self, setup: Setup) -> float:
@@ -170,6 +177,8 @@ def fastest_setup(work: Work, method: Method) -> Setup:
 def obstacle_to_sharding(work: Work) -> str | None:
     if TASKS[work.task].weighs_tokens:
         return f"{work.task.upper()} needs the whole model on each GPU"
+    if work.images:
+        return "Images need the whole model on each GPU"
     if work.recipe.optimizer == "adamw_8bit":
         return "8-bit AdamW needs whole weights on each GPU"
     return "New special tokens need the whole embedding on each GPU" if work.recipe.special_tokens else None
@@ -235,6 +244,7 @@ def _starts(work: Work, method: Method, parallelism: Parallelism | None, packed:
             sampled_tokens=work.steps.most_rows * work.longest_row // recipe.world_size,
             repeated_tokens=room,
             repeats_per_token=limit,
+            images=work.images,
         )
         for compiled in _compiling(work, packed)
         for budget in _budgets(work)

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,14 +15,17 @@ from pydantic import (
     TypeAdapter,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from ..data.examples.mapping import MappingError, Template
 from ..data.examples.messages import BadRow, read_messages
 from ..data.limits import MAX_MESSAGES
 from ..data.table import is_too_deep
+from .chat_images import with_images_as_text
 from .tool_use import MAX_TOOLS, ToolOffer, check_tools, schema_of
 
+MAX_CHARACTERS = 2 * 2**20
 MAX_STOPS = 16
 MAX_CHOICES = 128
 MAX_PROMPTS = 256
@@ -81,7 +84,7 @@ class Conversation(SamplingSettings):
     def _can_be_read(cls, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Here, so that a mistake is refused before any model is loaded."""
         try:
-            turns = read_messages(messages)
+            turns = read_messages(with_images_as_text(messages, lambda _: "an image"))
         except BadRow as mistake:
             raise ValueError(str(mistake).removesuffix(".")) from None
         if not any(turn["role"] != "system" for turn in turns):
@@ -107,6 +110,14 @@ class Conversation(SamplingSettings):
         schema_of(format)
         return format
 
+    @model_validator(mode="after")
+    def _is_not_too_long(self) -> Self:
+        """The limit on a chat's body has room for images. So much text would keep the worker from others."""
+        messages = with_images_as_text(self.messages, lambda _: "")
+        if len(json.dumps([messages, self.tools, self.response_format], ensure_ascii=False)) > MAX_CHARACTERS:
+            raise ValueError(f"The text is over the limit of {MAX_CHARACTERS:,} characters. Shorten it")
+        return self
+
     @property
     def offer(self) -> ToolOffer:
         return ToolOffer.of(self.tools, self.tool_choice, self.parallel_tool_calls)
@@ -114,7 +125,7 @@ class Conversation(SamplingSettings):
     @property
     def has_system_message(self) -> bool:
         """An empty one counts: it asks for none."""
-        first = read_messages(self.messages[:1])
+        first = read_messages(with_images_as_text(self.messages[:1], lambda _: "an image"))
         return not first or first[0]["role"] == "system"
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, field_validator
 
+from ..data.images.sight import ImageSpan
 from ..errors import InputError
 from ..files import write_whole
 from ..recipe import Method, Precision, Recipe
@@ -25,6 +26,11 @@ class Probe(BaseModel):
     candidates: list[list[int]]
     base: list[list[float]]
     trained: list[list[float]]
+
+
+class ImageProbe(Probe):
+    # Their files are in `images/`, beside the manifest.
+    images: list[ImageSpan]
 
 
 class CallProbe(BaseModel):
@@ -61,7 +67,9 @@ class Manifest(BaseModel):
     quantised: list[str]
     # The format of a base that is stored quantised. Older files do not say.
     base_stored_as: str | None = None
+    # Where a row has images, these are of its text alone.
     probes: list[Probe]
+    image_probes: list[ImageProbe] = []
     # How far rounding alone moves the probes of a mixture of experts, by sending tokens to other experts.
     routing_gap: float = 0.0
     call_probe: CallProbe | None = None

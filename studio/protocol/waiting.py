@@ -62,6 +62,7 @@ class BaseLoading:
     max_length: int
     trust_remote_code: bool
     memory_limit_gb: float | None
+    has_images: bool
 
     @classmethod
     def of(cls, recipe: Recipe, prepared: Prepared) -> "BaseLoading":
@@ -73,6 +74,7 @@ class BaseLoading:
             recipe.max_length,
             recipe.trust_remote_code,
             recipe.memory_limit_gb,
+            bool(prepared.audit.images),
         )
 
 

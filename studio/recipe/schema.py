@@ -177,6 +177,18 @@ class Recipe(BaseModel):
         description="In a mixture of experts, each expert gets an add-on too. It can learn more, and takes "
         "more memory.",
     )
+    train_vision: bool = Field(
+        False,
+        title="Train the vision tower",
+        description="For images unlike any that the model has seen. It is slower, and takes more memory.",
+    )
+    image_cache_gb: float = Field(
+        20,
+        ge=0,
+        le=100_000,
+        title="Disk for image features",
+        description="In GB. A frozen tower's output for each image is kept in it while the run lasts.",
+    )
 
     rewards: list[Reward] = Field(
         [], max_length=32, title="Rewards", description="GRPO: what an answer is scored on, with weights."

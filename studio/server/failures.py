@@ -30,6 +30,8 @@ STATUSES = {
 OPENAI_CODES = {401: "invalid_api_key", 503: "device_busy"}
 # For every route that does not take a file.
 MAX_BODY_BYTES = 2 * 2**20
+# These may hold images.
+CHAT_ROUTES, MAX_CHAT_BYTES = ("/api/chat", "/v1/chat/completions"), 32 * 2**20
 # How their paths end. The FastAPI that vLLM allows has no limit of each route's own.
 UPLOAD_ROUTES = ("/datasets", "/upload")
 
@@ -73,8 +75,9 @@ class BodyLimit:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        takes_a_file = scope.get("path", "").endswith(UPLOAD_ROUTES)
-        limit, explained = MAX_UPLOAD_BYTES if takes_a_file else MAX_BODY_BYTES, False
+        path, explained = scope.get("path", ""), False
+        usual = MAX_CHAT_BYTES if path.endswith(CHAT_ROUTES) else MAX_BODY_BYTES
+        limit = MAX_UPLOAD_BYTES if path.endswith(UPLOAD_ROUTES) else usual
 
         async def send_explained(message: Message) -> None:
             nonlocal explained
@@ -88,6 +91,10 @@ class BodyLimit:
 
 
 def _too_large(limit: int) -> str:
+    if limit == MAX_CHAT_BYTES:
+        return (
+            f"The request is over the limit of {limit >> 20} MiB. Send fewer or smaller images, or less text."
+        )
     if limit > MAX_BODY_BYTES:
         return f"The file is over the limit of {limits.MAX_UPLOAD_BYTES >> 30} GB. Upload a part of it."
     return (

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from ..data.examples.mapping import Template
 from ..data.examples.messages import Message, is_answer
+from ..data.images.store import IMAGES, ImageStore
 from ..data.records import Records
 from ..errors import InputError
 from ..recipe import Recipe
@@ -57,6 +58,11 @@ def starters_of(store: Store, id_or_name: str) -> Starters:
         tools=next((one.tools for one in found if one.tools), []),
         fields=_fields(readable(run.recipe)),
     )
+
+
+def starter_image(store: Store, id_or_name: str, image: str) -> bytes:
+    """As it was given, so that the model sees what the verdict's did."""
+    return ImageStore(store.folder(get_run(store, id_or_name)).data / IMAGES).path(image).read_bytes()
 
 
 def fill_prompt(store: Store, id_or_name: str, values: Mapping[str, str]) -> FilledPrompt:

@@ -1,5 +1,7 @@
 """A tiny random model of each family that sees, with its own processor and its own marks for images."""
 
+import base64
+import io
 from copy import deepcopy
 
 from families import DELTA_RULE, FAMILIES, GEMMA_4, GEMMA_4_VISION, QWEN_VISION, SIZES, VISION, vary_constants
@@ -40,7 +42,7 @@ QWEN_3_TEXT = {
 }
 CONFIGS = {
     "idefics3": {
-        "text_config": {**SIZES, "model_type": "llama"},
+        "text_config": {**SIZES, "model_type": "llama", "architectures": ["VLlama3ForCausalLM"]},
         "vision_config": {**VISION, "image_size": 64, "patch_size": 8},
         "scale_factor": 2,
         "pad_token_id": 2,
@@ -139,3 +141,27 @@ def noise(seed, width, height):
 
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
     return Image.fromarray(blocks).resize((width, height), Image.Resampling.NEAREST)
+
+
+def data_url(image):
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def swatch(number):
+    """Red or blue by turns, and no two alike."""
+    from PIL import Image
+
+    colour = (250 - number, 20, 10) if number % 2 else (10, 20, 250 - number)
+    return Image.new("RGB", (64 + 32 * (number % 3), 64), colour)
+
+
+def swatch_rows(count=40):
+    """Only the image tells the answers apart. One row has two images, and one has none."""
+    asked = [([data_url(swatch(n))], "Which colour?", "red" if n % 2 else "blue") for n in range(count)]
+    asked += [
+        ([data_url(swatch(n)) for n in (100, 101)], "How many?", "two"),
+        ([], "Who is there?", "nobody"),
+    ]
+    return [{"images": images, "prompt": prompt, "completion": answer} for images, prompt, answer in asked]

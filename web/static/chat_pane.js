@@ -1,5 +1,6 @@
 // One side of the playground: a model and the conversation with it.
 
+import { thumbnail } from "./attachments.js";
 import { count } from "./format.js";
 
 async function* jsonLines(response) {
@@ -23,6 +24,12 @@ function ending({ finish_reason, completion_tokens: tokens, seconds }) {
 }
 
 const element = (tag, className, textContent = "") => Object.assign(document.createElement(tag), { className, textContent, dir: "auto" });
+
+function bubble({ role, content }) {
+  const shown = element("p", `typed bubble ${role === "user" ? "user" : "given"}`);
+  shown.append(...(Array.isArray(content) ? content.map((part) => part.text ?? thumbnail(part.image_url.url)) : [content ?? ""]));
+  return shown;
+}
 
 function callCard(name, values) {
   const card = element("div", "bubble call");
@@ -118,7 +125,7 @@ export class ChatPane {
   async ask({ turns, system, expected }, { remember, request, signal }) {
     const messages = [...(system ? [{ role: "system", content: system }] : []), ...(remember ? this.#messages : []), ...turns];
     const answer = new Answer();
-    this.#log.append(...turns.map(({ role, content }) => element("p", `typed bubble ${role === "user" ? "user" : "given"}`, content)), answer.status);
+    this.#log.append(...turns.map(bubble), answer.status);
     this.#log.scrollTop = this.#log.scrollHeight;
     this.#log.ariaBusy = "true";
     let failed = false;
@@ -134,7 +141,9 @@ export class ChatPane {
     if (expected && !failed) this.#showExpected(expected, answer.status);
     if (!answer.message) return !failed;
     this.#messages.push(...turns, answer.message);
-    if (!failed && this.about.run) this.#offerCorrection(answer.status, { messages: [...messages, answer.message] });
+    // The editor takes no new images.
+    const isText = !messages.some(({ content }) => Array.isArray(content));
+    if (!failed && this.about.run && isText) this.#offerCorrection(answer.status, { messages: [...messages, answer.message] });
     return !failed;
   }
 

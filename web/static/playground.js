@@ -1,5 +1,6 @@
 // The playground's form: it sends each message to both panes, and shows what the device is doing.
 
+import { Attachments, imagePart } from "./attachments.js";
 import { ChatPane } from "./chat_pane.js";
 import { Starters } from "./starters.js";
 import { clearOffline, showOffline } from "./trouble.js";
@@ -11,7 +12,8 @@ const [left, right] = ["left", "right"].map((side) => new ChatPane(byId(side), `
 // The tuned model is usually on the right and brief, so it takes the first turn.
 const panes = [right, left];
 const message = byId("message");
-const starters = new Starters(api, (starter) => send(() => askedIn(starter)));
+const starters = new Starters(api, (starter) => send(async () => askedIn(await starters.withImages(starter))));
+const attachments = new Attachments(form);
 let asking = null;
 
 function setAsking(controller) {
@@ -30,9 +32,11 @@ function askedIn({ messages, tools, expected }) {
 async function typed() {
   const filled = await starters.filled();
   const text = filled.prompt ?? message.value;
-  if (!text.trim()) return null;
+  const images = attachments.take();
+  if (!text.trim() && !images.length) return null;
   if (filled.prompt == null) message.value = "";
-  return { turns: [{ role: "user", content: text }], system: filled.system, typed: filled.prompt == null ? text : "" };
+  const content = images.length ? [...images.map(({ url }) => imagePart(url)), { type: "text", text }] : text;
+  return { turns: [{ role: "user", content }], images, system: filled.system, typed: filled.prompt == null ? text : "" };
 }
 
 /** Undefined if the field is empty. A mistake is shown at the field, and keeps the form from being sent. */
@@ -66,7 +70,10 @@ async function send(question) {
     const settings = { remember: byId("remember").checked, request: requestFor(asked), signal: asking.signal };
     const heard = await Promise.all(panes.filter((pane) => pane.inUse).map((pane) => pane.ask(asked, settings)));
     // A refused message need not be typed again.
-    if (!heard.includes(true)) message.value ||= asked.typed ?? "";
+    if (!heard.includes(true)) {
+      message.value ||= asked.typed ?? "";
+      asked.images?.forEach((image) => attachments.add(image));
+    }
   }
   setAsking(null);
   showState();

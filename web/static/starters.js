@@ -1,5 +1,6 @@
 // What the playground offers for a run: held-out prompts to click, its tools, and its template's fields.
 
+import { dataUrl, imagePart, MARK, thumbnail } from "./attachments.js";
 import { showOffline, showTrouble } from "./trouble.js";
 
 const byId = (id) => document.getElementById(id);
@@ -56,15 +57,35 @@ export class Starters {
     return response?.ok ? answer : nothing;
   }
 
+  /** With each image in place of its mark. One that cannot be had stays a mark, which the model refuses. */
+  async withImages(starter) {
+    const partOf = async (piece, place) => {
+      if (place % 2 === 0) return { type: "text", text: piece };
+      const response = await fetch(this.#imageAddress(piece)).catch(showOffline);
+      return response?.ok ? imagePart(await dataUrl(await response.blob())) : { type: "text", text: `<image 1x1 ${piece}>` };
+    };
+    const filled = async (message) => {
+      const pieces = (message.content ?? "").split(MARK);
+      return pieces.length > 1 ? { ...message, content: await Promise.all(pieces.map(partOf)) } : message;
+    };
+    return { ...starter, messages: await Promise.all(starter.messages.map(filled)) };
+  }
+
+  #imageAddress(id) {
+    return `${this.#api}/runs/${this.#about.run}/starters/images/${id}`;
+  }
+
   #showPrompts(prompts) {
     this.buttons.forEach((button) => button.remove());
-    const texts = prompts.map(({ messages }) => messages.at(-1).content);
+    const texts = prompts.map(({ messages }) => messages.at(-1).content.replace(MARK, ""));
     // Rows made by one template start alike, and a button shows only a few words.
     const words = texts.map((text) => text.split(/(?<=\s)/));
     const shared = words.length > 1 ? Math.max(0, words[0].findIndex((word, at) => words.some((other) => other[at] !== word))) : 0;
     this.buttons = prompts.map((prompt, place) => {
       const textContent = ((shared > 1 ? `…${words[place].slice(shared).join("")}` : texts[place]) || "(empty)").slice(0, 120);
       const button = Object.assign(document.createElement("button"), { type: "button", className: "small", dir: "auto", textContent, title: texts[place].slice(0, 1000) });
+      const [, image] = prompt.messages.at(-1).content.split(MARK);
+      if (image) button.replaceChildren(thumbnail(this.#imageAddress(image), `Held-out image ${place + 1}`), Object.assign(document.createElement("span"), { textContent: texts[place] && textContent }));
       button.addEventListener("click", () => this.#ask(prompt));
       return button;
     });

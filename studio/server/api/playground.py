@@ -6,6 +6,7 @@ from contextlib import aclosing
 from fastapi import APIRouter
 from fastapi.responses import Response, StreamingResponse
 
+from ...data.images.decoding import media_type
 from ...errors import DeviceBusyError, InputError, TuneloftError
 from ...protocol.chat import Conversation, PromptText, Question, Refusal
 from ...recipe.schema import Name
@@ -55,6 +56,12 @@ def unload(store: TheStore) -> None:
 @router.get("/runs/{id}/starters")
 def get_starters(store: TheStore, id: str) -> starters.Starters:
     return starters.starters_of(store, id)
+
+
+@router.get("/runs/{id}/starters/images/{image}", response_class=Response)
+def get_starter_image(store: TheStore, id: str, image: str) -> Response:
+    content = starters.starter_image(store, id, image)
+    return Response(content, media_type=media_type(content))
 
 
 @router.post("/runs/{id}/prompt")

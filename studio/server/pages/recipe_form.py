@@ -40,7 +40,8 @@ WHERE = ("processes", "parallelism", CLUSTER + "target")
 ADVANCED = {
     "Learning": ("max_steps", "schedule", "warmup", "max_grad_norm", "weight_decay", "optimizer", "seed"),
     "LoRA": ("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "train_experts"),
-    "Rows": ("max_rows", "mix", "max_image_size"),
+    "Images": ("max_image_size", "train_vision", "image_cache_gb"),
+    "Rows": ("max_rows", "mix"),
     "Tokens": ("train_on", "chat_template", "thinking", "special_tokens"),
     "Verdict": (
         "holdout",

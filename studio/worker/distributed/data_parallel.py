@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...planning.prefixes import SharedRows
 from ...planning.steps import share_out
-from ..engine.interface import TokenRow
+from ..engine.interface import TokenRow, what_is_shared
 from ..engine.supervisor import EngineSupervisor
 from . import ranks
 
@@ -56,5 +55,5 @@ class DataParallelEngine:
 
     def _own_places(self, rows: Sequence[TokenRow]) -> list[int]:
         if self._shares_prefixes and ranks.count() > 1:
-            return SharedRows.of([row.ids for row in rows]).share_out(ranks.count())[ranks.own()].places
+            return what_is_shared(rows).share_out(ranks.count())[ranks.own()].places
         return share_out([len(row.ids) for row in rows], ranks.count())[ranks.own()]

@@ -119,7 +119,7 @@ def _check_rows_stay_apart(engine: PackedEngine, rows: Sequence[TokenRow], toler
     )
     if not all(state.isfinite().all() for state in before):
         raise UnsuitableError("its activations overflow in this precision")
-    if not _errors(after[1], before[1]).max() <= tolerance:
+    if not token_errors(after[1], before[1]).max() <= tolerance:
         raise UnsuitableError("rows laid end to end could see each other")
 
 
@@ -128,13 +128,13 @@ def _check_past_the_window(
 ) -> None:
     """Tokens that have lost sight of the row's start must agree as well as those that have not."""
     (found,) = engine.hidden_states([TokenRow(ids, np.ones(len(ids), bool))])
-    errors = _errors(found.cpu(), expected)
+    errors = token_errors(found.cpu(), expected)
     within, past = errors[:window].median(), errors[(window + len(ids)) // 2 :].median()
     if not past < 2 * within + max(1e-4, 4 * torch.finfo(dtype).eps):
         raise UnsuitableError(f"past the sliding window it is {past:.1%} from the plain forward pass")
 
 
-def _errors(found: Tensor, expected: Tensor) -> Tensor:
+def token_errors(found: Tensor, expected: Tensor) -> Tensor:
     """Relative, for each token. A row that starts with the padding token may start with a state of zeros."""
     sizes = expected.float().norm(dim=1).clamp_min(torch.finfo().tiny)
     errors: Tensor = (found.float() - expected.float()).norm(dim=1) / sizes

@@ -12,6 +12,7 @@ import torch
 
 from ...hardware.processor import cpu
 from ...models.packing import FUSED_FAMILIES
+from ...models.towers import two_way_layers
 from ...planning.costs import is_long, layers_that_ram_holds, optimizer_bytes
 from ...planning.plan import Note
 from ...planning.prefixes import FEWEST_REPEATS, SharedRows
@@ -21,7 +22,7 @@ from ..model.memory import Result, free_memory
 from ..model.precision import DTYPES
 from ..reporting import tell
 from ..train.trainer import EngineTrainer
-from . import check, shortcut_checks
+from . import check, image_check, shortcut_checks
 from .interface import Engine, MemoryLimits, TokenRow, why_unsuitable
 from .packed.engine import PackedEngine, Workload, kernels_for
 from .padded import PaddedEngine
@@ -39,6 +40,7 @@ class EngineFactory:
         inputs = trainer.inputs
         self._trainer, self._recipe, self._steps = trainer, inputs.recipe, inputs.steps
         self._model: Any = trainer.model
+        self._images = inputs.images
         self._plan, self._task, self._train = inputs.prepared.plan, inputs.task, inputs.train
         self._dtype = DTYPES[self._plan.execution.precision]
         self._temperature = self._recipe.temperature if self._task.writes_answers else 1.0
@@ -49,6 +51,7 @@ class EngineFactory:
         is_fused = self._model.config.get_text_config().model_type in FUSED_FAMILIES
         self._in_triton = is_fused and self._plan.device.kind != "cpu" and not execution.compile
         self._why_unshared: str | None = None
+        self._image_error = 0.0
         # The plan has said so, but a run that is started from the command line shows no plan.
         for note in self._plan.notes:
             if note.fix == {"fp8": False}:
@@ -104,6 +107,7 @@ class EngineFactory:
             self._temperature,
             trainer.stock_training_step,
             trainer.loss_scale,
+            self._recipe.train_vision,
         )
         self._rehearse(engine, limits)
         reasons = (choice.reason for choice in self._plan.choices if choice.setting == "engine")
@@ -117,10 +121,11 @@ class EngineFactory:
             f"with {limits.offloaded_layers} layers' inputs in RAM": limits.offloaded_layers,
         }
         how = ", ".join(["Rows run end to end", *(way for way, is_used in ways.items() if is_used)])
+        seen = f" On a row with an image, its states are within {self._image_error:.2%}."
         return (
             f"{how}. Checked on this model: rows stay apart, and the loss is within "
             f"{agreement.loss_error:.2%} and the gradients within {agreement.gradient_error:.2%} of the "
-            "plain forward pass."
+            f"plain forward pass.{seen if self._images else ''}"
         )
 
     def _check_triton_kernels(self) -> None:
@@ -144,12 +149,26 @@ class EngineFactory:
         workload = self._workload(limits, one_size=self._in_fp8)
         if self._shares_prefixes:
             shortcut_checks.check_shared_attention(self._model, self._dtype)
-        return check.checked_engine(
+        if self._images and two_way_layers(self._model.config.to_dict()):
+            image_check.check_image_attention(self._model, self._dtype, self._shares_prefixes)
+        engine, agreement = check.checked_engine(
             self._model,
             self._dtype,
             self._check_rows(limits),
             lambda: PackedEngine(self._model, self._dtype, limits, workload, self._trainer.loss_scale),
             self._filled_row(int(self._lengths.argmax())),
+        )
+        if self._images:
+            row, budget = self._shortest_row_with_images(), limits.token_budget
+            self._image_error = image_check.check_images(engine, self._model, self._dtype, row, budget)
+        return engine, agreement
+
+    def _shortest_row_with_images(self) -> TokenRow:
+        return next(
+            TokenRow.read(tokens, place, self._images)
+            for tokens in (self._train, self._trainer.inputs.held_out)
+            for place in np.argsort(tokens.lengths, kind="stable").tolist()
+            if tokens.images(place)
         )
 
     def _checked_in_fp8(
@@ -163,7 +182,7 @@ class EngineFactory:
         return engine, shortcut_checks.check_fp8(engine, self._model, self._check_rows(limits), expected)
 
     def _check_rows(self, limits: MemoryLimits) -> list[TokenRow]:
-        real = [TokenRow(*self._train[row]) for row in self._steps.rows(0)]
+        real = [self._trainer.inputs.train_row(row).without_images() for row in self._steps.rows(0)]
         rows = check.check_rows(real, limits.token_budget)
         return shortcut_checks.with_shared_prefixes(rows) if self._shares_prefixes else rows
 
@@ -181,7 +200,14 @@ class EngineFactory:
             compile=execution.compile,
             sharing=sharing[:1] if one_size else sharing,
             triton=self._in_triton,
+            most_images=self._most_images * self._steps.most_rows,
         )
+
+    @cached_property
+    def _most_images(self) -> int:
+        """In one row."""
+        files = (self._train, self._trainer.inputs.held_out) if self._images else ()
+        return max((len(tokens.images(place)) for tokens in files for place in range(len(tokens))), default=0)
 
     @cached_property
     def _expected_sharing(self) -> list[SharedRows]:
@@ -213,7 +239,8 @@ class EngineFactory:
         """At its full length, which for a prompt includes the longest answer."""
         length = int(self._lengths[place])
         weights = np.zeros(length - 1, np.float32) if self._task.weighs_tokens else None
-        return TokenRow(np.resize(self._train[place][0], length), np.ones(length, bool), weights)
+        row = self._trainer.inputs.train_row(place)
+        return TokenRow(np.resize(row.ids, length), np.ones(length, bool), weights, row.images)
 
     @contextmanager
     def _room_for_the_optimizer(self) -> Iterator[None]:

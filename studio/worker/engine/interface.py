@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...planning.prefixes import MOST_REPEATS
+from ...data.tokens.token_file import TokenFile
+from ...planning.prefixes import MOST_REPEATS, SharedRows
+from ..vision.source import ImageSource, RowImage
 
 IGNORED = -100
 
@@ -35,6 +37,20 @@ class TokenRow(NamedTuple):
     mask: NDArray[Any]
     # DPO and GRPO: how much each trained token's loss counts. Negative to make the token less likely.
     weights: Any = None
+    images: tuple[RowImage, ...] = ()
+
+    @classmethod
+    def read(cls, tokens: TokenFile, place: int, source: ImageSource | None) -> "TokenRow":
+        spans = tokens.images(place)
+        if spans and source is None:
+            raise ValueError("a row with images cannot be read without them")
+        return cls(*tokens[place], images=source.of(spans) if source else ())
+
+    def without_images(self) -> "TokenRow":
+        kept = np.ones(len(self.ids), bool)
+        for image in self.images:
+            kept[image.span.start : image.span.end] = False
+        return TokenRow(self.ids[kept], self.mask[kept])
 
     @property
     def trained(self) -> int:
@@ -43,6 +59,10 @@ class TokenRow(NamedTuple):
     @property
     def labels(self) -> NDArray[np.int64]:
         return np.where(self.mask, self.ids.astype(np.int64), IGNORED)
+
+
+def what_is_shared(rows: Sequence[TokenRow]) -> SharedRows:
+    return SharedRows.of([row.ids for row in rows], images=[[one.span for one in row.images] for row in rows])
 
 
 @dataclass(frozen=True)

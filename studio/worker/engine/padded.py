@@ -1,6 +1,8 @@
 """The padded engine: padded batches through TRL's own training step and Unsloth's layers."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
 from math import ceil
 from typing import Any
 
@@ -14,6 +16,7 @@ from ...planning.costs import HEAD_LOGITS
 from ...planning.steps import split_padded
 from ..distributed import ranks
 from ..model.precision import autocast, inference
+from ..vision.forward import position_inputs, through_features, through_the_tower
 from .interface import IGNORED, MemoryLimits, TokenRow
 from .packed.kernels import log_probabilities
 
@@ -31,15 +34,18 @@ class PaddedEngine:
         temperature: float = 1.0,
         training_step: Callable[[Batch, Tensor], Tensor] | None = None,
         loss_scale: Callable[[], Tensor] | None = None,
+        trains_tower: bool = False,
     ) -> None:
-        """Without the last two, it only scores rows."""
+        """Without `training_step` and `loss_scale`, it only scores rows."""
         self._model, self._dtype, self._budget = model, dtype, limits.token_budget
         self._pad_token_id, self._temperature = pad_token_id, temperature
         self._training_step, self._loss_scale = training_step, loss_scale
-        self.computed_tokens = 0
+        self.computed_tokens, self._trains_tower = 0, trains_tower
         if limits.checkpointed_layers:
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-            model.for_training(use_gradient_checkpointing=True)
+            # Only a model that Unsloth has loaded has this.
+            if hasattr(model, "for_training"):
+                model.for_training(use_gradient_checkpointing=True)
 
     def accumulate(self, rows: Sequence[TokenRow], step: int, divisor: float) -> Tensor:
         assert self._training_step and self._loss_scale
@@ -49,7 +55,8 @@ class PaddedEngine:
         total = torch.zeros((), device=self._model.device)
         for group, batch in self._batches(rows, self._budget):
             if group and rows[group[0]].weights is None:
-                total += self._training_step(batch, torch.tensor(divisor, device=total.device))
+                with self._seeing(batch["input_ids"], [rows[place] for place in group]) as images:
+                    total += self._training_step(batch | images, torch.tensor(divisor, device=total.device))
                 continue
             weights = np.concatenate([rows[place].weights for place in group]) if group else np.zeros(1)
             loss = -(self._scores(batch) * total.new_tensor(weights)).sum() / divisor
@@ -72,11 +79,21 @@ class PaddedEngine:
         most_tokens = min(self._budget, 2 * HEAD_LOGITS // self._model.config.get_text_config().vocab_size)
         with inference(self._model, self._dtype):
             for group, batch in self._batches(rows, most_tokens):
-                scores = self._scores_in_pieces(batch, most_tokens)
+                scores = self._scores_in_pieces(batch, most_tokens, [rows[place] for place in group])
                 found.update(zip(group, scores.split([rows[n].trained for n in group] or 1), strict=False))
         return [found[place] for place in range(len(rows))]
 
-    def _scores_in_pieces(self, batch: Batch, most_tokens: int) -> Tensor:
+    @contextmanager
+    def _seeing(self, ids: Tensor, rows: Sequence[TokenRow]) -> Iterator[Batch]:
+        model, images = self._model, [image for row in rows for image in row.images]
+        if self._trains_tower:
+            with through_the_tower(model, ids, images) as inputs:
+                yield inputs
+            return
+        with through_features(model, self._dtype, ids, images) as inputs:
+            yield inputs | position_inputs(model, ids.shape[1], [row.images for row in rows])
+
+    def _scores_in_pieces(self, batch: Batch, most_tokens: int, rows: Sequence[TokenRow]) -> Tensor:
         """A long row's logits would not fit at once, so it is read on from a cache."""
         count = ceil(batch["input_ids"].shape[1] / most_tokens)
         count = max(ranks.gather(count)) if ranks.is_sharded(self._model) else count
@@ -84,11 +101,19 @@ class PaddedEngine:
         ids = pad(batch["input_ids"][:, :-1], (0, count - 1))
         labels = pad(batch["labels"][:, 1:], (0, count - 1), value=IGNORED)
         scores, cache, end = torch.zeros_like(labels, dtype=torch.float32), None, 0
-        for piece, targets in zip(ids.tensor_split(count, 1), labels.tensor_split(count, 1), strict=True):
+        images = [image for row in rows for image in row.images]
+        positions = position_inputs(self._model, ids.shape[1], [row.images for row in rows])
+        # The first piece holds every image.
+        seen = max((image.span.end for image in images), default=0)
+        ends = accumulate(piece.shape[1] for piece in ids.tensor_split(count, 1)[:-1])
+        cuts = [cut for cut in ends if cut >= seen]
+        for piece, targets in zip(ids.tensor_split(cuts, 1), labels.tensor_split(cuts, 1), strict=True):
             kept = piece.shape[1] - int((targets != IGNORED).any(0).int().argmax())
-            output = self._model(
-                input_ids=piece, past_key_values=cache, use_cache=count > 1, logits_to_keep=kept
-            )
+            with through_features(self._model, self._dtype, piece, () if end else images) as inputs:
+                inputs |= {name: axes[..., end : end + piece.shape[1]] for name, axes in positions.items()}
+                output = self._model(
+                    input_ids=piece, past_key_values=cache, use_cache=count > 1, logits_to_keep=kept, **inputs
+                )
             if count > 1 and (cache := output.past_key_values) is None:
                 raise NotImplementedError("this model returns no cache of keys and values")
             trained, end = (targets := targets[:, -kept:]) != IGNORED, end + piece.shape[1]

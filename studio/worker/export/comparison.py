@@ -21,6 +21,7 @@ SHARE_OF_CHANGE = 0.25
 ROUTING_MARGIN = 2
 
 MATCHES, DIFFERS = "Matches the trained model", "Differs from the base model"
+WITH_IMAGES = "Matches it on rows with images"
 
 LogProbabilities = NDArray[np.float64]
 

@@ -17,10 +17,10 @@ from ...models.llama_cpp import LlamaCpp
 from ...protocol.manifest import Manifest
 from ...protocol.results import Check
 from ...protocol.specs import Progress, Quantisation
-from . import gguf_checks, ollama
+from . import gguf_checks, gguf_images, ollama
 from .converter import old_layer_names
 from .llama_server import ServerError, complaint, serving, thread_options
-from .model_card import gguf_name, short_name
+from .model_card import PROJECTOR_FILE, gguf_name, short_name
 
 
 @dataclass
@@ -46,6 +46,11 @@ class GgufExport:
     def file(self) -> Path:
         return self.out / gguf_name(self.quantisation)
 
+    @property
+    def projector(self) -> Path | None:
+        """The vision tower, for a run that trained on images."""
+        return self.out / PROJECTOR_FILE if self.manifest.image_probes else None
+
     def convert(self, merged: Path, base: Path | None) -> None:
         """Uses `merged` up, so that the disk never holds more than two copies of the model."""
         self._fit_for_the_converter(merged, base or self.manifest.base.path)
@@ -58,6 +63,9 @@ class GgufExport:
         ]
         converter = (sys.executable, "-m", "tuneloft.worker.export.converter", self.tools.converter)
         self._run("Converting to GGUF", *converter, merged, *options)
+        if self.projector:
+            options = ["--mmproj", "--outtype=f16", f"--outfile={self.projector}", options[-1]]
+            self._run("Converting the vision tower", *converter, merged, *options)
         shutil.rmtree(merged)
         if unquantised != self.file:
             arguments = [str(unquantised), str(self.file), self.quantisation, *thread_options()]
@@ -72,13 +80,14 @@ class GgufExport:
         # In case the server does not get to say.
         self._write_modelfile(tokenizer.bos_token if self._starts_with_bos else "")
         try:
-            with serving(self.tools.server, self.file, log) as server:
+            with serving(self.tools.server, self.file, log, self.projector) as server:
                 checks.append(Check(name="Loads", passed=True, detail="Loaded by llama-server."))
                 frame = self._write_modelfile(tokenizer.decode(server.tokens("", as_prompt=True)))
                 checks += gguf_checks.check_prompts(server, manifest, tokenizer, frame)
                 checks += gguf_checks.compare_outputs(server, manifest, self.quantisation, self.progress)
                 checks.append(gguf_checks.check_stops(server, manifest, tokenizer))
                 checks += gguf_checks.check_tools(server, manifest, tokenizer)
+                checks += gguf_images.check_images(server, manifest, tokenizer, self.source)
         except ServerError as error:
             _copy_to_the_job_log(log)
             checks.append(Check(name="Runs" if checks else "Loads", passed=False, detail=str(error)))

@@ -18,10 +18,12 @@ from ...errors import TuneloftError
 
 # A large model on few cores takes minutes to load, and as long to read a prompt.
 PATIENCE_SECONDS = 1800
-CONTEXT = 2048
+CONTEXT, CONTEXT_WITH_IMAGES = 2048, 8192
 # Wider than any model's range of logits.
 LIFT = 300
 TEMPERATURE = 10
+# Token ids, or a text with its images.
+Prompt = list[int] | dict[str, Any]
 
 
 class ServerError(TuneloftError):
@@ -45,7 +47,7 @@ class LlamaServer:
     def prompt_for(self, messages: list[Message], **more: Any) -> str:
         return str(self._post("/apply-template", messages=messages, **more)["prompt"])
 
-    def logits(self, ids: list[int], candidates: list[int], stop: int) -> list[float]:
+    def logits(self, ids: Prompt, candidates: list[int], stop: int) -> list[float]:
         """The candidates' logits for the next token, all shifted by one unknown amount.
 
         The server lists only its likeliest tokens, so a bias lifts these above the rest. It also insists on
@@ -78,7 +80,10 @@ class LlamaServer:
     def write(self, ids: list[int], most: int) -> list[int]:
         return list(self._complete(ids, n_predict=most, temperature=0, return_tokens=True)["tokens"])
 
-    def _complete(self, ids: list[int], **options: Any) -> Any:
+    def length_of(self, prompt: Prompt) -> int:
+        return int(self._complete(prompt, n_predict=0)["tokens_evaluated"])
+
+    def _complete(self, ids: Prompt, **options: Any) -> Any:
         return self._post("/completion", prompt=ids, cache_prompt=True, seed=0, **options)
 
     def _post(self, path: str, **body: Any) -> Any:
@@ -92,12 +97,13 @@ class LlamaServer:
 
 
 @contextmanager
-def serving(program: Path, model: Path, log: Path) -> Iterator[LlamaServer]:
+def serving(program: Path, model: Path, log: Path, projector: Path | None = None) -> Iterator[LlamaServer]:
     # The user's own settings for llama-server could swap the template, or the model.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with tempfile.TemporaryDirectory() as private, log.open("wb") as output:
-        socket = str(Path(private, "llama.sock"))
-        options = ["--host", socket, "--ctx-size", str(CONTEXT), "--parallel", "1", "--jinja", "--no-webui"]
+        socket, context = str(Path(private, "llama.sock")), CONTEXT_WITH_IMAGES if projector else CONTEXT
+        options = ["--host", socket, "--ctx-size", str(context), "--parallel", "1", "--jinja", "--no-webui"]
+        options += ["--mmproj", str(projector)] if projector else []
         process = subprocess.Popen(
             [program, "--model", model, *options, *thread_options("--threads")],
             stdout=output,

@@ -12,6 +12,7 @@ from ...protocol.manifest import Manifest
 from ...protocol.specs import ExportFormat, Quantisation
 from ...recipe import Recipe
 
+PROJECTOR_FILE = "mmproj-f16.gguf"
 LIBRARIES = {"adapter": "peft", "merged": "transformers", "gguf": "gguf"}
 TITLES = {"adapter": "Adapter", "merged": "Model", "gguf": "GGUF model"}
 # The values that vLLM's --max-lora-rank takes.
@@ -22,7 +23,8 @@ def model_card(
     manifest: Manifest, format: ExportFormat, quantisation: Quantisation | None = None, sees: bool = False
 ) -> str:
     """`sees` is for an export that loads in transformers' class for images and text."""
-    header = {"library_name": LIBRARIES[format], "pipeline_tag": "text-generation", "tags": ["tuneloft"]}
+    kind = "image-text-to-text" if manifest.image_probes else "text-generation"
+    header = {"library_name": LIBRARIES[format], "pipeline_tag": kind, "tags": ["tuneloft"]}
     if manifest.base.commit:
         header["base_model"] = manifest.base.name
     facts = {
@@ -113,12 +115,14 @@ def _verdict(manifest: Manifest) -> list[str]:
 
 
 def _gguf_usage(manifest: Manifest, quantisation: Quantisation) -> list[str]:
-    name = short_name(manifest)
+    name, sees = short_name(manifest), bool(manifest.image_probes)
     return [
-        "### Ollama\n",
+        "### Ollama\n" + "\nThe Modelfile is for text alone. For images, use llama.cpp.\n" * sees,
         _block(f"ollama create {name} -f Modelfile\nollama run {name}"),
         "### llama.cpp\n",
-        _block(f"llama-server --model {gguf_name(quantisation)} --jinja"),
+        _block(
+            f"llama-server --model {gguf_name(quantisation)} --jinja" + f" --mmproj {PROJECTOR_FILE}" * sees
+        ),
         "### transformers and vLLM\n\nExport the run as merged. That export's card has the lines.\n",
     ]
 
@@ -144,6 +148,8 @@ def _vllm_usage(manifest: Manifest, format: ExportFormat) -> str:
             return (
                 "This adapter is on the experts too, in PEFT's layout. For vLLM, export the run as merged.\n"
             )
+        if manifest.recipe.train_vision:
+            return "This adapter is on the vision tower too. For vLLM, export the run as merged.\n"
         if manifest.token_ids or rank is None:
             why = "trained token embeddings" if manifest.token_ids else f"a rank over {VLLM_RANKS[-1]}"
             return f"vLLM does not load an adapter with {why}. Export the run as merged.\n"
@@ -190,7 +196,14 @@ def _transformers_script(manifest: Manifest, format: ExportFormat, sees: bool) -
         if manifest.token_ids:
             lines.append(f"model.resize_token_embeddings({manifest.vocabulary_size})")
         lines.append('model = peft.PeftModel.from_pretrained(model, ".")')
-    if manifest.chat_template:
+    if manifest.image_probes:
+        lines += [
+            'processor = transformers.AutoProcessor.from_pretrained(".")',
+            'parts = [{"type": "image", "path": "photo.jpg"}, {"type": "text", "text": "What is this?"}]',
+            'inputs = processor.apply_chat_template([{"role": "user", "content": parts}], '
+            'add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt")',
+        ]
+    elif manifest.chat_template:
         lines += [
             'chat = [{"role": "user", "content": "Hello"}]',
             'inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")',

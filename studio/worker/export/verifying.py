@@ -34,6 +34,7 @@ from ..model.weights import Weights, grow_vocabulary, load_as_trained, load_plai
 from ..reporting import write_output_to
 from .call_check import check_call
 from .comparison import LogProbabilities, compare
+from .image_checks import check_images
 
 # Beside the weights: for one of them being unpacked, and for a short row's pass.
 WORKING_BYTES = GIB
@@ -60,7 +61,7 @@ def verify(source: Path, base: Path | None, export: Path, beside_a_job: bool = F
     manifest = Manifest.load(source)
     try:
         of_files = check_files(source, export)
-        (exported, of_calls), description = _measure(manifest, base, export, beside_a_job)
+        (exported, of_kinds), description = _measure(manifest, source, base, export, beside_a_job)
     except CannotCheck:
         raise
     except Exception as error:  # Whatever the cause, it would meet the user too.
@@ -70,7 +71,7 @@ def verify(source: Path, base: Path | None, export: Path, beside_a_job: bool = F
     untrained = np.concatenate([probe.base for probe in manifest.probes])
     loads = Check(name="Loads", passed=True, detail=description)
     compared = compare(exported, trained, untrained, routing_gap=manifest.routing_gap)
-    return [loads, *compared, *of_files, *of_calls]
+    return [loads, *compared, *of_files, *of_kinds]
 
 
 def check_files(source: Path, export: Path) -> list[Check]:
@@ -93,7 +94,7 @@ def _is_adapter(export: Path) -> bool:
 
 
 def _measure(
-    manifest: Manifest, base: Path | None, export: Path, beside_a_job: bool
+    manifest: Manifest, source: Path, base: Path | None, export: Path, beside_a_job: bool
 ) -> tuple[tuple[LogProbabilities, list[Check]], str]:
     """The export's outputs and how it was loaded, by the first way that has room."""
     if adapter := export if base and _is_adapter(export) else None:
@@ -109,7 +110,7 @@ def _measure(
     with tempfile.TemporaryDirectory(dir=export.parent) as offload:
         for way in _ways(weights, _room(manifest), adapter is not None, offload):
             try:
-                return _outputs(way.load(), manifest, adapter, export), way.description
+                return _outputs(way.load(), manifest, source, adapter, export), way.description
             except (torch.OutOfMemoryError, MemoryError):
                 traceback.print_exc()
             except Exception as error:
@@ -160,7 +161,7 @@ def _ways(weights: Weights, room: int, is_adapter: bool, offload: str) -> Iterat
 
 
 def _outputs(
-    model: Any, manifest: Manifest, adapter: Path | None, export: Path
+    model: Any, manifest: Manifest, source: Path, adapter: Path | None, export: Path
 ) -> tuple[LogProbabilities, list[Check]]:
     if adapter:
         from ..model.inference import with_adapter  # Imports PEFT, which a merged model does without.
@@ -169,11 +170,12 @@ def _outputs(
         model = with_adapter(model, adapter)
     dtype = DTYPES[manifest.plain_precision]
     outputs = np.concatenate([probes.measure(model, dtype, probe) for probe in manifest.probes])
+    checks = check_images(model, dtype, manifest, source, export)
     if manifest.call_probe is None:
-        return outputs, []
+        return outputs, checks
     tokenizer = AutoTokenizer.from_pretrained(export, trust_remote_code=manifest.recipe.trust_remote_code)
     write = partial(write_greedily, model, dtype, manifest.stop_token_ids)
-    return outputs, [check_call(manifest.call_probe, manifest, tokenizer, write)]
+    return outputs, [*checks, check_call(manifest.call_probe, manifest, tokenizer, write)]
 
 
 def _check_tokenizer(manifest: Manifest, tokenizer: Any, trained: Any) -> Check:

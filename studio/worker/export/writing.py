@@ -16,8 +16,9 @@ from .model_card import model_card
 # Only what is named here is exported: a result also holds rows of the data, and a checkpoint the optimizer.
 TOKENIZER_FILES = ("tokenizer*", "chat_template.*", "*_tokens*.json", "vocab.*", "merges.txt", "*.tiktoken")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+PROCESSOR_FILES = "*processor_config.json"
 # What a merged model needs of its base, apart from weights and the tokenizer.
-BASE_FILES = ("config.json", "generation_config.json", "*processor_config.json", "*.py")
+BASE_FILES = ("config.json", "generation_config.json", PROCESSOR_FILES, "*.py")
 MODEL_FILES = (WEIGHTS, "model.safetensors.index.json")
 
 
@@ -61,7 +62,9 @@ def _merge_into(
 
     merge(adapter, base, manifest, out, progress, in_32_bits)
     for path in (path for pattern in BASE_FILES for path in base.glob(pattern)):
-        shutil.copyfile(path, out / path.name)
+        # A run with images has its own processor, which holds the size that it trained at.
+        if not (path.match(PROCESSOR_FILES) and (adapter / path.name).exists()):
+            shutil.copyfile(path, out / path.name)
 
 
 def _fit_configs(out: Path, manifest: Manifest, in_32_bits: bool) -> None:

@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ __all__ = ["GREEDY", "Decoding", "Generator", "PlainDecoding", "Sampling", "requ
 MOST_ROWS = {"cuda": 32, "cpu": 16}
 # For each model that has been checked, the kernels with which tuned decoding is right, if any.
 _SUITED: WeakKeyDictionary[Any, Kernels | None] = WeakKeyDictionary()
+_HAS_SEEN: WeakSet[Any] = WeakSet()
 
 
 class Decoding(Protocol):
@@ -77,8 +78,12 @@ class Generator:
         most_rows, longest = most_rows or MOST_ROWS[model.device.type], longest or context_of(model)
         switch = longest_tuned(model)
 
-        def decoder_for(too_long: bool) -> Decoder:
-            if too_long:
+        def decoder_for(too_long: bool, has_images: bool) -> Decoder:
+            if has_images:
+                if model not in _HAS_SEEN:
+                    self._tell_why_plain("the prompt has an image")
+                _HAS_SEEN.add(model)
+            elif too_long:
                 self._tell_why_plain(f"this model encodes positions differently past {switch:,} tokens")
             elif run := self._kernels():
                 return GraphDecoder(model, dtype, run, min(longest, switch), most_rows, keeps_cache)

@@ -22,7 +22,7 @@ from ..engine.packed.gradients import AdapterCopies
 from ..engine.packed.head import Head
 from ..engine.packed.kernels import Kernels
 from ..engine.packed.modeling import current
-from ..engine.packed.passes import to_device
+from ..engine.packed.transfers import to_device
 from ..model.precision import autocast, uncompiled
 from .drawing import Drawing, Extras, draw_once, score_prompt, upload
 from .linears import Linears

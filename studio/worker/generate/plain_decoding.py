@@ -9,6 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..engine.packed.kernels import Kernels
 from ..model.precision import inference
+from ..vision.families import family_of
+from ..vision.forward import axes_of, through_features
+from ..vision.source import RowImage
 from .drawing import draw_once, score_prompt
 from .rows import ActiveRow
 
@@ -47,7 +50,10 @@ class PlainDecoder:
                 if row.wants_prompt_scores:
                     ids = torch.tensor([row.tokens], device=self._model.device)
                     score_prompt(row, self._model(input_ids=ids, use_cache=False).logits[0], lambda x: x)
-            return draw_once(group.start([row.tokens for row in rows]), rows, self._run)
+            logits = group.start(
+                [row.tokens for row in rows], [row.request.images for row in rows], self._dtype
+            )
+            return draw_once(logits, rows, self._run)
 
     def make_room(self, rows: Sequence[ActiveRow]) -> bool:
         return True
@@ -80,12 +86,29 @@ class PlainDecoding:
 
     def __init__(self, model: Any) -> None:
         self._model, self._cache = model, None
+        # How far each row's positions are from its count of tokens, where images take fewer.
+        self._shifts: Tensor | int = 0
 
-    def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+    def start(
+        self,
+        prompts: Sequence[Sequence[int]],
+        images: Sequence[Sequence[RowImage]] = (),
+        dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
+        """`images` are each prompt's, and `dtype` is that of their features."""
         rows = [torch.tensor(prompt, device=self._model.device) for prompt in prompts]
         present = [torch.ones_like(row) for row in rows]
         self._mask = pad_sequence(present, batch_first=True, padding_side="left")
-        return self._forward(pad_sequence(rows, batch_first=True, padding_side="left"))
+        ids, positions = pad_sequence(rows, batch_first=True, padding_side="left"), {}
+        if any(images) and family_of(self._model.config).has_axes:
+            each = [torch.from_numpy(axes_of(len(row), own)).T for row, own in zip(rows, images, strict=True)]
+            axes = pad_sequence(each, batch_first=True, padding_side="left").permute(2, 0, 1).to(ids.device)
+            self._shifts, positions = (
+                (axes.amax((0, 2)) + 1 - self._mask.sum(1))[:, None],
+                {"position_ids": axes},
+            )
+        with through_features(self._model, dtype, ids, [one for own in images for one in own]) as inputs:
+            return self._forward(ids, **inputs, **positions)
 
     def advance(self, tokens: Tensor, unfinished: Sequence[int]) -> Tensor:
         ids, present = tokens.new_zeros(2, len(self._mask), 1)
@@ -94,14 +117,15 @@ class PlainDecoding:
         self._mask = torch.cat([self._mask, present], dim=1)
         return self._forward(ids)[list(unfinished)]
 
-    def _forward(self, ids: Tensor) -> Tensor:
+    def _forward(self, ids: Tensor, **inputs: Tensor) -> Tensor:
+        counted = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         output = self._model(
             input_ids=ids,
             attention_mask=self._mask,
-            position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
             past_key_values=self._cache,
             use_cache=True,
             logits_to_keep=1,
+            **{"position_ids": counted + self._shifts} | inputs,
         )
         if (cache := output.past_key_values) is None:
             raise NotImplementedError("this model returns no cache of keys and values")

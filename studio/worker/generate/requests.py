@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from ..vision.source import RowImage
 
 MOST_TOP_LOGPROBS = 20
 
@@ -50,6 +53,8 @@ class GenerationRequest:
     score_prompt: bool = False
     # False for the base model under an adapter.
     adapter: bool = True
+    # Those that the prompt has tokens for.
+    images: Sequence["RowImage"] = ()
 
 
 @dataclass(frozen=True)

@@ -35,18 +35,18 @@ class BatchScheduler:
         self,
         model: Any,
         stop_ids: frozenset[int],
-        decoder_for: Callable[[bool], Decoder],
+        decoder_for: Callable[[bool, bool], Decoder],
         most_rows: int,
         longest: int,
         longest_tuned: int,
     ) -> None:
-        """`decoder_for` is told whether the rows are longer than `longest_tuned`."""
+        """`decoder_for` is told whether the rows are longer than `longest_tuned`, and have images."""
         self._model, self._stop_ids, self._decoder_for = model, stop_ids, decoder_for
         self._most_rows, self._longest, self._longest_tuned = most_rows, longest, longest_tuned
         self._vocabulary = vocabulary_of(model)
         self._adapters = {module for module in model.modules() if hasattr(module, "_disable_adapters")}
-        # Rows that cannot share a pass take turns. By whether they are too long, and need adapters disabled.
-        self._batches: dict[tuple[bool, bool], _Batch] = {}
+        # Rows that cannot share a pass take turns. By their decoder, and whether adapters are disabled.
+        self._batches: dict[tuple[tuple[bool, bool], bool], _Batch] = {}
         self._rows: dict[GenerationRequest, tuple[ActiveRow, _Batch]] = {}
         self._arrived: dict[GenerationRequest, ActiveRow] = {}
 
@@ -114,14 +114,14 @@ class BatchScheduler:
         self._batches, self._rows, self._arrived = {}, {}, {}
 
     def _batch_for(self, request: GenerationRequest) -> "_Batch":
-        too_long = len(request.prompt) + request.max_tokens > self._longest_tuned
+        kind = len(request.prompt) + request.max_tokens > self._longest_tuned, bool(request.images)
 
         def batch(disabled: bool) -> _Batch:
-            if (too_long, disabled) not in self._batches:
+            if (kind, disabled) not in self._batches:
                 with self._adapters_disabled() if disabled else nullcontext():
-                    decoder = self._decoder_for(too_long)
-                self._batches[too_long, disabled] = _Batch(self._model, decoder, self._most_rows)
-            return self._batches[too_long, disabled]
+                    decoder = self._decoder_for(*kind)
+                self._batches[kind, disabled] = _Batch(self._model, decoder, self._most_rows)
+            return self._batches[kind, disabled]
 
         # Adapters on experts, and trained token rows, are on or off for a whole pass.
         return batch(not (request.adapter or self._adapters.issubset(batch(False).decoder.switched)))

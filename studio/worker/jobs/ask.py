@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from random import Random
 
+from ...data.images.marks import images_of
 from ...data.records import Records
 from ...endpoints import Endpoint, Reply, RequestRefusedError, key_for
 from ...errors import InputError, TuneloftError
@@ -35,6 +36,11 @@ def run(spec: AskSpec, folder: JobFolder) -> Verdict:
     began, progress = time.monotonic(), progress_reporter(folder)
     given = Verdict.model_validate_json((folder.path / GIVEN_VERDICT).read_bytes())
     rows = [AnsweredRow(**record) for _, record in Records(folder.path / GIVEN_ANSWERS)]
+    if any(images_of(row.messages) for row in rows):
+        raise InputError(
+            "These rows have images, and an outside model is sent only text, so it could not answer them. "
+            "Compare the run with its base, or with another run."
+        )
     # They are stored by their scores, so the first few would be no fair sample.
     rows.sort(key=lambda row: (row.row, row.turn or 0))
     Random(spec.recipe.seed).shuffle(rows)

@@ -1,5 +1,8 @@
 """The evaluate job: a result and its base on any table, loaded as a user would load them."""
 
+from contextlib import ExitStack
+from pathlib import Path
+
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
@@ -25,17 +28,22 @@ from ..verdict.for_graders import held_out_columns
 from ..verdict.held_out import HeldOut
 from ..verdict.report import write_report
 from ..verdict.seen_rows import doubts_about
+from ..vision.reading import images_in
 
 
 def run(spec: EvaluateSpec, folder: JobFolder) -> Verdict:
+    with ExitStack() as afterwards:
+        return _evaluate(spec, folder, afterwards)
+
+
+def _evaluate(spec: EvaluateSpec, folder: JobFolder, afterwards: ExitStack) -> Verdict:
     manifest, progress = Manifest.load(spec.source), progress_reporter(folder)
     base = base_folder(manifest, progress)
     if doubt := doubt_about(manifest.base):
         tell(folder, Note(text=doubt, level="warning"))
     config = AutoConfig.from_pretrained(base, trust_remote_code=manifest.recipe.trust_remote_code)
-    held_out = _read_rows(
-        spec, manifest, getattr(config.get_text_config(), "max_position_embeddings", None), folder
-    )
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    held_out = _read_rows(spec, manifest, base, context, folder, afterwards)
     doubts = _doubts(spec, manifest, held_out)
     for doubt in doubts:
         tell(folder, Note(text=doubt, level="warning"))
@@ -89,7 +97,14 @@ def _doubts(spec: EvaluateSpec, manifest: Manifest, held_out: HeldOut) -> list[s
     return doubts
 
 
-def _read_rows(spec: EvaluateSpec, manifest: Manifest, context: int | None, folder: JobFolder) -> HeldOut:
+def _read_rows(
+    spec: EvaluateSpec,
+    manifest: Manifest,
+    base: Path,
+    context: int | None,
+    folder: JobFolder,
+    afterwards: ExitStack,
+) -> HeldOut:
     # The result's tokenizer has the run's template already.
     recipe = manifest.recipe.model_copy(update={"chat_template": None})
     # Thinking is fixed at what the run used: left open, it would follow these rows instead.
@@ -97,13 +112,17 @@ def _read_rows(spec: EvaluateSpec, manifest: Manifest, context: int | None, fold
         recipe = recipe.model_copy(update={"thinking": manifest.thinking})
     cache, progress = Home.from_environment().cache, progress_reporter(folder)
     try:
-        data = prepare_data(recipe, spec.table, spec.table, spec.source, context, cache, progress)
+        data = prepare_data(
+            recipe, spec.table, spec.table, spec.source, context, cache, progress, model_folder=base
+        )
     except MappingError:
         raise InputError(_other_columns(spec, recipe)) from None
     except InputError as error:
         raise InputError(str(error).replace(FIX_THE_ROWS, "Correct the rows in the file.")) from None
     tokenizer = AutoTokenizer.from_pretrained(data / "tokenizer", trust_remote_code=recipe.trust_remote_code)
-    held_out = HeldOut(data, tokenizer, recipe)
+    held_out = HeldOut(
+        data, tokenizer, recipe, images=afterwards.enter_context(images_in(data, recipe, folder))
+    )
     held_out.columns = held_out_columns(recipe, data, spec.table)
 
     for finding in held_out.audit.findings:

@@ -14,9 +14,9 @@ from ...protocol.results import REPORT_FILE, Checked, ExportReport
 from ...protocol.specs import ExportFormat, ExportSpec, Progress
 from ...units import size
 from ..export import checker
-from ..export.comparison import DIFFERS, MATCHES
+from ..export.comparison import DIFFERS, MATCHES, WITH_IMAGES
 from ..export.llama_server import ServerKilled
-from ..export.model_card import model_card
+from ..export.model_card import PROJECTOR_FILE, model_card
 from ..export.support import supported_exports
 from ..export.writing import write_export
 from ..reporting import announce, progress_reporter
@@ -86,7 +86,7 @@ def _export_whole(spec: ExportSpec, manifest: Manifest, folder: JobFolder, work:
     checked = _check_in_a_fresh_process(spec, base, folder, work)
     failed = {check.name for check in checked.checks if not check.passed}
     # A run in 16 bits is checked in 16, where wider files would change nothing.
-    if base and failed and failed <= {MATCHES, DIFFERS} and manifest.plain_precision == "fp32":
+    if base and failed and failed <= {MATCHES, DIFFERS, WITH_IMAGES} and manifest.plain_precision == "fp32":
         return _merge_in_32_bits(spec, base, folder, work)
     return checked
 
@@ -148,6 +148,8 @@ def _notes(manifest: Manifest, format: ExportFormat) -> list[str]:
         )
     elif manifest.base_stored_as and format != "adapter":
         notes.append(f"The base is stored in {manifest.base_stored_as.upper()}, and was widened to 16 bits.")
+    if manifest.image_probes and format == "gguf":
+        notes.append(f"For images, give llama-server `--mmproj {PROJECTOR_FILE}`. The Modelfile is for text.")
     return notes
 
 

@@ -21,9 +21,12 @@ from ...hardware.device import Device
 from ...home import Home
 from ...models.bases import confirmed, difference, doubt_about
 from ...models.fingerprints import fingerprint_of
+from ...models.formats import read_json
 from ...models.shape import ModelShape
 from ...models.snapshots import Found, download_weights, find_model
+from ...models.towers import Tower
 from ...planning.cards import CARDS
+from ...planning.images import ImageWork
 from ...planning.plan import Note, Plan
 from ...planning.planner import make_plan
 from ...planning.search import Work
@@ -66,8 +69,6 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
     shutil.rmtree(folder.data, ignore_errors=True)
     shutil.copytree(data, folder.data, copy_function=link_or_copy)
     audit = load_audit(data)
-    if audit.images and spec.for_training:
-        raise InputError("Images cannot be trained on yet. Set `image: none` to train on the text alone.")
 
     train, held_out = TokenFile(data / "train"), TokenFile(data / "held_out")
     lengths = full_lengths(recipe, audit.task, train.lengths)
@@ -85,6 +86,7 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
         has_vllm=find_spec("vllm") is not None,
         tokens=train,
         free_ram=None if spec.card or recipe.cluster else cpu().free_bytes,
+        images=_image_work(audit, found.snapshot.path, int(train.lengths.sum() + held_out.lengths.sum())),
     )
     if earlier and earlier.method != "full":
         _check_continues(recipe, earlier, audit)
@@ -119,6 +121,13 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
         prepared.model.fingerprint = fingerprint_of(found.snapshot.path)
     folder.prepared.write_text(prepared.model_dump_json(), encoding="utf-8")
     return prepared
+
+
+def _image_work(audit: Audit, model: Path, all_tokens: int) -> ImageWork | None:
+    if not audit.images:
+        return None
+    tower, share = Tower.from_config(read_json(model / "config.json")), audit.image_use_tokens / all_tokens
+    return ImageWork(tower, audit.images, audit.image_tokens, audit.most_image_tokens, min(1.0, share))
 
 
 def _inherit_held_out(spec: PrepareSpec, folder: JobFolder) -> tuple[list[int], list[Note]]:
@@ -210,7 +219,7 @@ def _check_continues(recipe: Recipe, earlier: Manifest, audit: Audit) -> None:
         raise InputError(
             "An adapter cannot be fully tuned. Export it merged, and give that folder as the model."
         )
-    for setting in ("lora_rank", "lora_alpha", "target_modules", "train_experts"):
+    for setting in ("lora_rank", "lora_alpha", "target_modules", "train_experts", "train_vision"):
         if getattr(recipe, setting) != getattr(before, setting):
             raise InputError(
                 f"The adapter to start from has {setting}: {getattr(before, setting)}. Keep that."

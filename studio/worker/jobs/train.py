@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -40,6 +41,8 @@ from ..train.results import describe, first_manifest, save_whole_model
 from ..train.suspects import SuspectSearch
 from ..train.trackers import Tracking
 from ..train.trainer import EngineTrainer, Reference, TrainingInputs, common_arguments
+from ..vision.reading import images_in, read_once
+from ..vision.source import ImageSource
 from .prepare import with_confirmed_base
 
 if TYPE_CHECKING:
@@ -53,9 +56,10 @@ def run(spec: TrainSpec, folder: JobFolder) -> Outcome:
     prepared = Prepared.model_validate_json(folder.prepared.read_bytes())
     _claim_device(spec.recipe, prepared.plan.device)
     if not ranks.gather((folder.path / OUTCOME_FILE).exists())[0]:
-        training = Training(spec.recipe, with_confirmed_base(folder), folder)
-        with closing(training.trainer):
-            return training.run()
+        with images_in(folder.data, spec.recipe, folder) as images:
+            training = Training(spec.recipe, with_confirmed_base(folder), folder, images)
+            with closing(training.trainer):
+                return training.run()
     # The last launch died in the verdict, perhaps for lack of memory, and would only do so again.
     if ranks.is_first():
         Checkpoints(folder, spec.recipe.keep_checkpoints).tidy()
@@ -91,8 +95,10 @@ def _claim_device(recipe: Recipe, device: Device) -> None:
 
 
 class Training:
-    def __init__(self, recipe: Recipe, prepared: Prepared, folder: JobFolder) -> None:
-        self.recipe, self.prepared, self.folder = recipe, prepared, folder
+    def __init__(
+        self, recipe: Recipe, prepared: Prepared, folder: JobFolder, images: ImageSource | None = None
+    ) -> None:
+        self.recipe, self.prepared, self.folder, self.images = recipe, prepared, folder, images
         self.plan, self.task = plan, task = prepared.plan, prepared.audit.task
         self.dtype = DTYPES[plan.execution.precision]
         self.train, self.held_out = TokenFile(folder.data / "train"), TokenFile(folder.data / "held_out")
@@ -111,7 +117,7 @@ class Training:
         self.monitor: Monitor | None = None
         self.evaluation = self._plan_the_evaluation()
 
-        inputs = TrainingInputs(folder, recipe, prepared, self.steps, self.train, self.held_out)
+        inputs = TrainingInputs(folder, recipe, prepared, self.steps, self.train, self.held_out, images)
         kind = resolve_name(inputs.task.trainer)
         arguments = common_arguments(inputs, self.checkpoints.unfinished)
         self.trainer: EngineTrainer = kind(inputs, self.reference, self.model, self.tokenizer, arguments)
@@ -128,6 +134,7 @@ class Training:
 
     def run(self) -> Outcome:
         learning, execution = self.plan.learning, self.plan.execution
+        self._read_the_images()
         if self.evaluation and execution.method == "full" and not (self.resumed_step or self.reference):
             self.evaluation.keep_the_base(execution.step_seconds)
             self.supervisor.release()
@@ -171,6 +178,19 @@ class Training:
         # torchrun gives the others only minutes once a node has left.
         ranks.gather(None)
         return outcome
+
+    def _read_the_images(self) -> None:
+        """Held-out ones first, which are met most often, and then those of the steps that are left."""
+        if not self.images or self.recipe.train_vision:
+            return
+        last = self.resumed_step if self.only_finishes else self.plan.learning.total_steps
+        rows: dict[int, None] = {}
+        for step in range(self.resumed_step, last):
+            if len(rows) == len(self.train):
+                break
+            rows |= dict.fromkeys(self.steps.rows(step))
+        spans = chain(*map(self.held_out.images, range(len(self.held_out))), *map(self.train.images, rows))
+        read_once(self.images, self.model, self.dtype, spans, self.folder)
 
     def _train(self, meter: Meter, tracking: Tracking) -> tuple[int, float | None]:
         """The last step, and its held-out loss."""
@@ -218,7 +238,14 @@ class Training:
 
         as_base = self.reference.in_place if self.reference else getattr(self.model, "disable_adapter", None)
         return RunEvaluation(
-            self.folder, self.recipe, self.model, self.tokenizer, self.dtype, as_base, self._stop_requested
+            self.folder,
+            self.recipe,
+            self.model,
+            self.tokenizer,
+            self.dtype,
+            as_base,
+            self._stop_requested,
+            self.images,
         )
 
     def _stop_requested(self) -> bool:
@@ -237,7 +264,9 @@ class Training:
         manifest = (
             Manifest.load(resumed)
             if resumed
-            else first_manifest(self.recipe, self.prepared, model, self.tokenizer, self.train, token_ids)
+            else first_manifest(
+                self.recipe, self.prepared, model, self.tokenizer, self.train, token_ids, self.images
+            )
         )
         if manifest.overflows_fp16 and not resumed:
             text = (
@@ -278,7 +307,7 @@ class Training:
         return best
 
     def _make_exportable(self, written: Path, step: int) -> None:
-        describe(written, self.model, self.manifest, step, self.folder.data / "tokenizer")
+        describe(written, self.model, self.manifest, step, self.folder.data / "tokenizer", self.images)
         if self.plan.execution.method == "full":
             save_whole_model(self.model, written)
 

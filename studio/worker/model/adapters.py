@@ -9,6 +9,7 @@ from safetensors import safe_open
 from transformers.pytorch_utils import Conv1D
 
 from ...errors import InputError
+from ..vision.families import tower_modules
 from .outline import is_expert_stack, layers_in
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -40,6 +41,11 @@ def target_modules(model: Any, wanted: list[str]) -> list[str]:
         present = ", ".join(sorted(set(endings.values())))
         raise InputError(f"This model has no {unknown[0]}. Choose target modules from: {present}.")
     return [name for name, ending in endings.items() if not wanted or ending in wanted]
+
+
+def tower_projections(model: Any) -> list[str]:
+    inside = {module for part in tower_modules(model) for module in part.modules()}
+    return [name for name, one in model.named_modules() if one in inside and isinstance(one, torch.nn.Linear)]
 
 
 def expert_stacks(model: Any) -> list[str]:

@@ -20,7 +20,8 @@ from ...errors import InputError, TuneloftError
 from ...protocol.results import Prepared
 from ...recipe import Recipe
 from ..distributed import ranks
-from .adapters import ADAPTER_FILE, expert_stacks, projections, target_modules
+from ..vision.families import tower_modules
+from .adapters import ADAPTER_FILE, expert_stacks, projections, target_modules, tower_projections
 from .four_bits import adding_adapters
 from .memory import training_device
 from .outline import classes_for, layers_in, read_config
@@ -38,7 +39,7 @@ def load_base(recipe: Recipe, prepared: Prepared) -> Any:
     if sharded := execution.parallelism == "fsdp":
         from ..distributed import fsdp
     on_gpu = prepared.plan.device.kind != "cpu"
-    if _suits_unsloth(weights, four_bits, on_gpu):
+    if _suits_unsloth(weights, four_bits, on_gpu, bool(prepared.audit.images)):
         with fsdp.loading(prepared.plan) if sharded else nullcontext():
             model = _load_with_unsloth(recipe, prepared, four_bits)
         if weights.stored_as == "mxfp4" and not on_gpu:
@@ -60,12 +61,14 @@ def load_model(recipe: Recipe, prepared: Prepared, token_ids: list[int], base: A
     set_seed(recipe.seed)
     grow_vocabulary(model, max(prepared.audit.vocabulary_size, model.config.get_text_config().vocab_size))
     if execution.method == "full":
-        # A vision tower never meets text, so it has no gradient to follow.
-        text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+        parts = [model.get_decoder(), model.get_output_embeddings()]
+        parts += tower_modules(model) if recipe.train_vision else []
+        trained = {weight for part in parts for weight in part.parameters()}
         for weight in model.parameters():
-            weight.requires_grad_(weight in text)
+            weight.requires_grad_(weight in trained)
     else:
-        by_unsloth = _suits_unsloth(*_weights_of(recipe, prepared), prepared.plan.device.kind != "cpu")
+        on_gpu, sees = prepared.plan.device.kind != "cpu", bool(prepared.audit.images)
+        by_unsloth = _suits_unsloth(*_weights_of(recipe, prepared), on_gpu, sees)
         model = _add_adapter(model, recipe, token_ids, by_unsloth)
     widen_trainable_weights(model)
     return fsdp.shard(model, prepared.plan) if sharded else model
@@ -79,14 +82,15 @@ def _weights_of(recipe: Recipe, prepared: Prepared) -> tuple[Weights, bool]:
     return weights, execution.method == "qlora" and weights.stored_as in (None, "bitsandbytes", "fp8")
 
 
-def _suits_unsloth(weights: Weights, four_bits: bool, on_gpu: bool) -> bool:
+def _suits_unsloth(weights: Weights, four_bits: bool, on_gpu: bool, sees: bool) -> bool:
     if weights.stored_as == "fp8":
         # It rounds FP8 to 4 bits only where each block has a scale.
         return on_gpu and (not four_bits or bool(fp8_block(weights.folder)))
     if on_gpu:
         return True
     # On a CPU it reads no 4-bit experts, and knows one class, which Mistral 3 and Qwen-VL lack.
-    if weights.stored_as == "bitsandbytes" and expert_stacks(weights.outline()[1]):
+    # In that class, others lose their tower.
+    if sees or (weights.stored_as == "bitsandbytes" and expert_stacks(weights.outline()[1])):
         return False
     return AutoModelForCausalLM in classes_for(read_config(weights.folder, weights.trust_remote_code))
 
@@ -199,6 +203,7 @@ def _add_adapter(model: Any, recipe: Recipe, token_ids: list[int], by_unsloth: b
     # PEFT carries an embedding's rows over to a head that is tied to it.
     with_tokens = [embedding] if head.weight is embedding.weight else [embedding, head]
     targets = target_modules(model, recipe.target_modules)
+    targets += tower_projections(model) if recipe.train_vision else []
     settings: dict[str, Any] = {
         "r": recipe.lora_rank,
         "lora_alpha": recipe.lora_alpha or recipe.lora_rank,

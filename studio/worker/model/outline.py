@@ -13,6 +13,7 @@ from ...errors import InputError
 # A model that also sees may have both. Its text layers have other names in each.
 CLASSES = (AutoModelForImageTextToText, AutoModelForCausalLM)
 _LAYERS = re.compile(r"(?:base_model\.model\.)?(.+?)\.\d+\.")
+_TOWER = re.compile(r"\b(visual|vision_tower|vision_model)\.")
 # The parameters that hold one matrix for each expert of a mixture.
 _STACK = re.compile(r"\.(gate_up|up|down)_proj$")
 
@@ -45,7 +46,8 @@ def find_class(folder: Path, trust_remote_code: bool, layers: str | None) -> tup
 
 def layers_in(names: Iterable[str]) -> str | None:
     """The path to the text layers, from the names of an adapter's weights."""
-    return next((found[1] for name in names if (found := _LAYERS.match(name))), None)
+    of_text = (name for name in names if not _TOWER.search(name))
+    return next((found[1] for name in of_text if (found := _LAYERS.match(name))), None)
 
 
 def is_expert_stack(name: str) -> bool:

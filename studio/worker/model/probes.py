@@ -20,20 +20,24 @@ CANDIDATES = 8
 
 
 def make_probes(model: Any, dtype: torch.dtype, rows: Sequence[TokenRow]) -> list[Probe]:
-    """On the base model. The candidates are its favourite tokens and the token that really comes next."""
+    """On the base model."""
     probes = []
     for row in rows:
         ids = [int(token) for token in row.ids[:LONGEST_ROW]]
-        scores = _log_probabilities(model, dtype, ids)
-        actual = torch.tensor(ids[-len(scores) :])[:, None]
-        candidates = torch.cat([scores.topk(CANDIDATES - 1).indices, actual], dim=1)
-        base = scores.gather(1, candidates).tolist()
-        probes.append(Probe(ids=ids, candidates=candidates.tolist(), base=base, trained=base))
+        probes.append(probe_from(ids, log_probabilities(model, dtype, ids)))
     return probes
 
 
+def probe_from(ids: list[int], scores: torch.Tensor) -> Probe:
+    """The candidates are the base's favourite tokens and the token that really comes next."""
+    actual = torch.tensor(ids[-len(scores) :])[:, None]
+    candidates = torch.cat([scores.topk(CANDIDATES - 1).indices, actual], dim=1)
+    base = scores.gather(1, candidates).tolist()
+    return Probe(ids=ids, candidates=candidates.tolist(), base=base, trained=base)
+
+
 def measure(model: Any, dtype: torch.dtype, probe: Probe) -> list[list[float]]:
-    return _log_probabilities(model, dtype, probe.ids).gather(1, torch.tensor(probe.candidates)).tolist()
+    return log_probabilities(model, dtype, probe.ids).gather(1, torch.tensor(probe.candidates)).tolist()
 
 
 def routing_gap(model: Any, dtype: torch.dtype, probes: Sequence[Probe]) -> float:
@@ -55,9 +59,11 @@ def routing_gap(model: Any, dtype: torch.dtype, probes: Sequence[Probe]) -> floa
     return torch.cat(gaps).abs().mean().item()
 
 
-def _log_probabilities(model: Any, dtype: torch.dtype, ids: list[int]) -> torch.Tensor:
+def log_probabilities(model: Any, dtype: torch.dtype, ids: list[int], **images: Any) -> torch.Tensor:
     with inference(model, dtype):
         inputs = torch.tensor([ids[:-1]], device=model.device)
-        logits: torch.Tensor = model(input_ids=inputs, use_cache=False, logits_to_keep=POSITIONS).logits
+        logits: torch.Tensor = model(
+            input_ids=inputs, use_cache=False, logits_to_keep=POSITIONS, **images
+        ).logits
     # The floor keeps tokens that both models rule out from dominating a comparison.
     return logits[0, -POSITIONS:].float().log_softmax(-1).nan_to_num(-30).clamp(min=-30).cpu()

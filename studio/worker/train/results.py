@@ -18,22 +18,30 @@ from ...recipe import Recipe
 from ...tasks import TASKS
 from ..distributed import ranks
 from ..engine.interface import TokenRow
-from ..model import probes
+from ..model import image_probes, probes
 from ..model.call_probe import find_call_probe, measured_call
 from ..model.precision import DTYPES
 from ..model.stored import stored_as
+from ..vision.source import ImageSource
 
 LIBRARIES = ("torch", "transformers", "peft", "trl", "unsloth")
 
 
 def first_manifest(
-    recipe: Recipe, prepared: Prepared, model: Any, tokenizer: Any, train: TokenFile, token_ids: list[int]
+    recipe: Recipe,
+    prepared: Prepared,
+    model: Any,
+    tokenizer: Any,
+    train: TokenFile,
+    token_ids: list[int],
+    images: ImageSource | None = None,
 ) -> Manifest:
     """From the model before any training."""
     audit, execution = prepared.audit, prepared.plan.execution
     # Rows of middling length: the shortest say little, and the longest cost most.
     by_length = np.argsort(train.lengths, kind="stable")
-    rows = [TokenRow(*train[int(row)]) for row in by_length[len(by_length) // 4 :][: probes.ROWS]]
+    places = by_length[len(by_length) // 4 :][: probes.ROWS].tolist()
+    rows = [TokenRow.read(train, place, images).without_images() for place in places]
     recorded = probes.make_probes(model, dtype := DTYPES[execution.precision], rows)
     return Manifest(
         recipe=recipe,
@@ -52,20 +60,37 @@ def first_manifest(
         quantised=quantised_modules(model),
         base_stored_as=stored_as(prepared.model.path),
         probes=recorded,
+        image_probes=image_probes.make_image_probes(model, dtype, train, images) if images else [],
         routing_gap=probes.routing_gap(model, dtype, recorded),
         call_probe=find_call_probe(tokenizer, train, TASKS[audit.task].rows_per_example),
         versions={"tuneloft": __version__, **{name: version(name) for name in LIBRARIES}},
     )
 
 
-def describe(written: Path, model: Any, manifest: Manifest, step: int, tokenizer: Path) -> None:
+def describe(
+    written: Path,
+    model: Any,
+    manifest: Manifest,
+    step: int,
+    tokenizer: Path,
+    images: ImageSource | None = None,
+) -> None:
     """Add what an export needs beside the weights: the tokenizer, and this model's own outputs."""
     measured = [
         probe.model_copy(update={"trained": probes.measure(model, DTYPES[manifest.precision], probe)})
         for probe in manifest.probes
     ]
     call = manifest.call_probe and measured_call(model, DTYPES[manifest.precision], manifest.call_probe)
+    if images:
+        seen = [
+            probe.model_copy(
+                update={"trained": image_probes.measure(model, DTYPES[manifest.precision], probe, images)}
+            )
+            for probe in manifest.image_probes
+        ]
+        manifest = manifest.model_copy(update={"image_probes": seen})
     if ranks.is_first():
+        image_probes.keep_images(manifest.image_probes, tokenizer.parent, written)
         manifest.model_copy(update={"step": step, "probes": measured, "call_probe": call}).save(written)
         shutil.copytree(tokenizer, written, dirs_exist_ok=True, copy_function=shutil.copyfile)
 

@@ -39,14 +39,14 @@ class SftTrainer(EngineTrainer, SFTTrainer):  # type: ignore[misc]
         self.accelerator.gather = self.accelerator.gather_for_metrics = lambda figure: figure
 
     def take_step(self, step: int) -> Tensor:
-        rows = [TokenRow(*self.inputs.train[row]) for row in self.inputs.steps.rows(step)]
+        rows = [self.inputs.train_row(row) for row in self.inputs.steps.rows(step)]
         # Every batch on every rank is weighted by the whole step's count, so no split changes the gradient.
         return self.engine.accumulate(rows, step, sum(row.trained for row in rows))
 
     def held_out_figures(self) -> dict[str, float]:
-        tokens = self.inputs.held_out
+        tokens, images = self.inputs.held_out, self.inputs.images
         sums = [
-            sum(summed_losses(self.engine, [TokenRow(*tokens[row]) for row in rows]))
+            sum(summed_losses(self.engine, [TokenRow.read(tokens, row, images) for row in rows]))
             for rows in self.inputs.held_out_batches()
         ]
         return {"loss": sum(sums) / int(tokens.trained.sum())} if sums else {}

@@ -19,7 +19,7 @@ from ...planning.steps import split_padded
 from ...protocol.suspects import SUSPECTS, Suspects, UnlikelyRow
 from ...units import duration
 from ..distributed import ranks
-from ..engine.interface import MemoryLimits, TokenRow
+from ..engine.interface import MemoryLimits
 from ..engine.padded import PaddedEngine
 from ..model.memory import retry_with_less
 from ..reporting import progress_reporter, tell
@@ -120,7 +120,7 @@ class SuspectSearch:
         return scores, ""
 
     def _log_probabilities(self, places: NDArray[Any]) -> list[torch.Tensor]:
-        rows = [TokenRow(*self._inputs.train[place]) for place in places]
+        rows = [self._inputs.train_row(place) for place in places]
 
         def score() -> list[torch.Tensor]:
             engine = PaddedEngine(self._model, self._dtype, MemoryLimits(self._most_tokens, 0))

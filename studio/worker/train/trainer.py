@@ -23,7 +23,9 @@ from ...recipe import Recipe
 from ...tasks import TASKS
 from ...tasks.base import Task
 from ..distributed.data_parallel import DataParallelEngine
+from ..engine.interface import TokenRow
 from ..engine.padded import Batch
+from ..vision.source import ImageSource
 
 SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
 OPTIMIZERS = {"adamw": "adamw_torch_fused", "adamw_8bit": "adamw_bnb_8bit"}
@@ -39,10 +41,15 @@ class TrainingInputs:
     steps: Steps
     train: TokenFile
     held_out: TokenFile
+    # None for a run on text alone.
+    images: ImageSource | None = None
 
     @property
     def task(self) -> Task:
         return TASKS[self.prepared.audit.task]
+
+    def train_row(self, place: int) -> TokenRow:
+        return TokenRow.read(self.train, place, self.images)
 
     def held_out_batches(self) -> list[range]:
         size, count = self.steps.most_rows, len(self.held_out)

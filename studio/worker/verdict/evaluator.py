@@ -76,7 +76,7 @@ class Evaluator:
         began, held_out = clock(self._model), self._held_out
         stage = f"Verdict: measuring the {who} model's loss"
         return ModelOutputs(
-            losses=self._losses(stage, held_out.scored_rows, held_out.tokens.lengths, held_out.tokens),
+            losses=self._losses(stage, held_out.scored_rows, held_out.tokens.lengths, held_out.token_row),
             general_losses=self._general_losses(f"{stage} on general text"),
             seconds=clock(self._model) - began,
         )
@@ -141,7 +141,10 @@ class Evaluator:
                     now = clock(self._model)
                     for question in questions[len(done) + len(begun) :][:count]:
                         room = min(limit, self._context - len(question.prompt))
-                        requests = [GenerationRequest(question.prompt, room, adapter=one) for one in into]
+                        requests = [
+                            GenerationRequest(question.prompt, room, adapter=one, images=question.images)
+                            for one in into
+                        ]
                         begun.append((now, requests))
                         for request in requests:
                             scheduler.submit(request)
@@ -179,10 +182,12 @@ class Evaluator:
         tokenizer = self._held_out.tokenizer
         encoded, bos = tokenizer(list(PASSAGES), add_special_tokens=False)["input_ids"], added_bos(tokenizer)
         texts = [np.array(bos + ids)[: min(self._context, 256)] for ids in encoded]
-        rows = [(ids, np.arange(len(ids)) > 0) for ids in texts]
-        return self._losses(stage, range(len(rows)), [len(ids) for ids in texts], rows)
+        rows = [TokenRow(ids, np.arange(len(ids)) > 0) for ids in texts]
+        return self._losses(stage, range(len(rows)), [len(ids) for ids in texts], rows.__getitem__)
 
-    def _losses(self, stage: str, places: Sequence[int], lengths: Any, rows: Any) -> list[float]:
+    def _losses(
+        self, stage: str, places: Sequence[int], lengths: Any, row_at: Callable[[int], TokenRow]
+    ) -> list[float]:
         losses: dict[int, float] = {}
 
         def score_the_rest() -> None:
@@ -190,7 +195,7 @@ class Evaluator:
             left = [place for place in places if place not in losses]
             for group in split_padded([int(lengths[place]) for place in left], self._scored_tokens):
                 self._progress(stage, len(losses), len(places))
-                chosen = [TokenRow(*rows[left[index]]) for index in group]
+                chosen = [row_at(left[index]) for index in group]
                 for index, row, loss in zip(group, chosen, summed_losses(engine, chosen), strict=True):
                     losses[left[index]] = loss / row.trained
 

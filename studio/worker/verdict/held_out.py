@@ -24,7 +24,9 @@ from ...grading.json_values import read_json
 from ...protocol.verdict import Call
 from ...recipe import Recipe
 from ...tasks import TASKS
+from ..engine.interface import TokenRow
 from ..generate.rollouts import Request, text_of
+from ..vision.source import ImageSource, RowImage
 from .for_graders import kept_columns
 
 # Training rows that are searched for labels, and the most tokens that one has.
@@ -50,11 +52,19 @@ class HeldOutPrompt:
     turn: int | None = None
     calls: list[Call] | None = None
     tools: list[Any] | None = None
+    images: tuple[RowImage, ...] = ()
 
 
 class HeldOut:
-    def __init__(self, data: Path, tokenizer: Any, recipe: Recipe, most_rows: int | None = None) -> None:
-        self._data, self.recipe = data, recipe
+    def __init__(
+        self,
+        data: Path,
+        tokenizer: Any,
+        recipe: Recipe,
+        most_rows: int | None = None,
+        images: ImageSource | None = None,
+    ) -> None:
+        self._data, self.recipe, self._images = data, recipe, images
         self.columns = kept_columns(data)
         self.tokenizer, self.audit = tokenizer, load_audit(data)
         self.task = task = TASKS[self.audit.task]
@@ -65,6 +75,9 @@ class HeldOut:
         # In the token file. A pair has two rows there, and a GRPO prompt has no loss.
         self._sides = sides = 0 if task.writes_answers else task.rows_per_example
         self.scored_rows = [place * sides + side for place in self.places for side in range(sides)]
+
+    def token_row(self, place: int) -> TokenRow:
+        return TokenRow.read(self.tokens, place, self._images)
 
     @cached_property
     def is_good(self) -> Any:
@@ -106,6 +119,7 @@ class HeldOut:
         places = [place for place, message in enumerate(messages) if place and is_answer(message)]
         for place, (start, end) in zip(places[-len(spans) :], spans, strict=True):
             reply = sequence.ids[start : end - 1]
+            shown = [image for image in sequence.images if image.end <= start]
             yield HeldOutPrompt(
                 position=position,
                 row=example.row,
@@ -116,6 +130,7 @@ class HeldOut:
                 turn=sum(one["role"] == "assistant" for one in messages[: place + 1]) if has_tools else None,
                 calls=calls_of(messages[place]) if has_tools else None,
                 tools=example.data.get("tools"),
+                images=self._images.of(shown) if self._images else (),
             )
 
     @property

@@ -21,6 +21,7 @@ from ...recipe import Recipe
 from ...units import duration
 from ..distributed import ranks
 from ..reporting import Stopped, progress_reporter, tell
+from ..vision.source import ImageSource
 from .evaluator import Evaluator, ModelOutputs, clock
 from .held_out import HeldOut
 from .report import write_report
@@ -43,12 +44,14 @@ class RunEvaluation:
         dtype: torch.dtype,
         as_base: Callable[[], AbstractContextManager[object]] | None,
         stop_requested: Callable[[], bool],
+        images: ImageSource | None = None,
     ) -> None:
         """Within `as_base`, if there is one, the model is what it was before training."""
         self._as_base = as_base
         self._folder, self._recipe, self._model, self._dtype = folder, recipe, model, dtype
         self._stop_requested, self._report = stop_requested, progress_reporter(folder)
-        self._held_out = HeldOut(folder.data, tokenizer, recipe, max(MOST_ROWS, recipe.verdict_answers or 0))
+        most_rows = max(MOST_ROWS, recipe.verdict_answers or 0)
+        self._held_out = HeldOut(folder.data, tokenizer, recipe, most_rows, images)
         self._base_file = (folder.path / ANSWERS).with_name("base.json")
         self._next_samples = 0.0 if recipe.sample_answers else inf
         self._trouble = ""

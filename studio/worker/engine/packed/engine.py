@@ -12,13 +12,15 @@ from torch import Tensor
 from ....planning.costs import HEAD_LOGITS
 from ....planning.prefixes import SharedRows, room_for_repeats
 from ....planning.steps import round_up, split_packed
-from ..interface import MemoryLimits, TokenRow, UnsuitableError
+from ..interface import MemoryLimits, TokenRow, UnsuitableError, what_is_shared
 from . import kernels
 from .decoder import decoder_for
 from .gradients import Gradients
 from .head import Head
+from .images import PackedImages
 from .packing import Packed, pack
-from .passes import Passes, ReplayedPasses, to_device
+from .passes import Passes, ReplayedPasses
+from .transfers import to_device
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Workload:
     fp8: bool = False
     # Our own kernels, in place of compiling.
     triton: bool = False
+    # In one batch. 0 for a run without any.
+    most_images: int = 0
 
 
 def kernels_for(compiled: bool, triton: bool, fp8: bool = False) -> kernels.Kernels:
@@ -83,7 +87,10 @@ class PackedEngine:
         self._most_repeated = 0
         if workload.sharing:
             self._most_repeated = room_for_repeats(workload.sharing, self._budget, limits.repeats_per_token)
-        self._passes = kind(decoder, self._gradients, blank, workload.most_rows, longest, self._most_repeated)
+        self._images = PackedImages(model, blank, workload.most_images) if workload.most_images else None
+        self._passes = kind(
+            decoder, self._gradients, blank, workload.most_rows, longest, self._most_repeated, self._images
+        )
         self.computed_tokens = 0
 
         if isinstance(self._passes, ReplayedPasses):
@@ -162,7 +169,7 @@ class PackedEngine:
             keys = random.integers(-(2**31), 2**31, len(keys), dtype=np.int32)
         row_keys = np.split(keys, np.cumsum(lengths)[:-1])
         if self.shares_prefixes:
-            step = SharedRows.of([row.ids for row in rows])
+            step = what_is_shared(rows)
             # A prefix has one dropout mask in the whole step, so that the split does not change it.
             for before, place, count in zip(step.places, step.places[1:], step.shared[1:], strict=False):
                 row_keys[place][:count] = row_keys[before][:count]
@@ -197,7 +204,10 @@ class PackedEngine:
         return torch.cat(gradients)
 
     def _forward(self, batch: Packed, dropout: float = 0.0) -> tuple[Tensor, Tensor]:
+        seen = self._images.load(batch.rows, batch.shared, batch.ids) if self._images else None
         embedded = self._embedding(to_device(batch.ids, self._device))
+        if seen:
+            embedded = embedded.index_copy(0, seen[0], seen[1].to(embedded.dtype))
         return embedded, self._passes.forward(batch, embedded, dropout)
 
     def _predicting_states(self, batch: Packed) -> Tensor:

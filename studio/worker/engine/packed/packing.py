@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..interface import TokenRow
-from . import attention, delta_rule
+from . import attention, delta_rule, image_attention
+from .images import ImageContext
 from .shared_keys import SharedKeys
 
 
@@ -31,6 +32,9 @@ class Packed:
     # As in `SharedKeys`, where prefixes are shared.
     whole_places: NDArray[np.int64] | None = None
     whole_bounds: Sequence[int] = ()
+    # What it was packed from.
+    rows: Sequence[TokenRow] = ()
+    shared: Sequence[int] = ()
 
 
 def pack(
@@ -67,6 +71,8 @@ def pack(
             [row.ids[at + 1] for row, at in zip(rows, trained, strict=True)], dtype=np.int64
         ),
         weights=None if rows[0].weights is None else np.concatenate([row.weights for row in rows]),
+        rows=rows,
+        shared=shared,
     )
     if not most_repeated:
         return batch
@@ -118,6 +124,7 @@ class PackedContext:
     longest: int
     dropout_rate: Tensor
     shared: SharedKeys | None = None
+    images: ImageContext | None = None
 
     def attend(
         self,
@@ -129,6 +136,10 @@ class PackedContext:
         window: int | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
+        if self.images and self.images.sees_ahead(window):
+            return image_attention.attend(
+                query, key, value, self.bounds, self.longest, scale, window, self.shared, self.images.blocks
+            )
         return attention.attend(
             query, key, value, self.bounds, self.longest, scale, window, sinks, self.shared
         )

@@ -5,27 +5,20 @@ The embedding and the head stay outside the graphs: the head sees only trained t
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import cache
 from math import ceil
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .decoder import PackedDecoder
 from .gradients import Gradients
+from .images import PackedImages
 from .packing import Packed, PackedContext
 from .shared_keys import SharedKeys
-
-
-def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """From pinned memory, so that the host does not wait for the GPU."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+from .transfers import load_bounds, to_device
 
 
 @cache
@@ -40,12 +33,6 @@ def warming_up() -> AbstractContextManager[object]:
     return torch.cuda.stream(capture_stream())
 
 
-def _load_bounds(buffer: Tensor, bounds: Sequence[int]) -> None:
-    """Spare places repeat the end, which makes them empty rows."""
-    padded = np.pad(np.array(bounds, np.int32), (0, len(buffer) - len(bounds)), mode="edge")
-    buffer.copy_(to_device(padded, buffer.device))
-
-
 class Passes:
     """Runs the decoder as it comes, for any number of tokens."""
 
@@ -57,6 +44,7 @@ class Passes:
         most_rows: int,
         longest: int,
         most_repeated: int = 0,
+        images: PackedImages | None = None,
     ) -> None:
         """`blank` is zeros of [most tokens, hidden width], on the device and in the working precision.
 
@@ -72,7 +60,7 @@ class Passes:
         self._most_repeated, self._whole_bounds = most_repeated, torch.zeros_like(self._bounds)
         self._whole_places = blank.new_zeros(len(blank) + most_repeated, dtype=torch.int64)
         self._dropout_rate = blank.new_zeros((), dtype=torch.float32)
-        self._size = 0
+        self._size, self._images = 0, images
         self._pending: tuple[Tensor, Tensor] | None = None
 
     def size_for(self, tokens: int) -> int:
@@ -100,9 +88,9 @@ class Passes:
 
     def _load(self, batch: Packed, dropout_rate: float) -> None:
         self._size, device = len(batch.ids), self._embedded.device
-        _load_bounds(self._bounds, batch.bounds)
+        load_bounds(self._bounds, batch.bounds)
         if batch.whole_places is not None:
-            _load_bounds(self._whole_bounds, batch.whole_bounds)
+            load_bounds(self._whole_bounds, batch.whole_bounds)
             self._whole_places[: len(batch.whole_places)].copy_(to_device(batch.whole_places, device))
         self._positions[: self._size].copy_(to_device(batch.positions, device))
         self._ids[: self._size].copy_(to_device(batch.ids, device))
@@ -115,8 +103,15 @@ class Passes:
         if self._most_repeated:
             places = self._whole_places[: size + self._most_repeated]
             longest, shared = self.longest, SharedKeys(places, self._whole_bounds)
+        images = self._images.context(size) if self._images else None
         layout = PackedContext(
-            self._positions[:size], self._keys[:size], self._bounds, longest, self._dropout_rate, shared
+            self._positions[:size],
+            self._keys[:size],
+            self._bounds,
+            longest,
+            self._dropout_rate,
+            shared,
+            images,
         )
         embedded = self._embedded[:size].detach().requires_grad_()
         hidden = self._decoder(embedded, layout, self._ids[:size])

@@ -22,7 +22,7 @@ from .experts import GroupedExperts
 from .gradients import AdapterCopies
 from .kernels import Kernels
 from .modeling import current, outline_of
-from .packing import Context
+from .packing import Context, PackedContext
 from .projections import Project, Projections
 
 # Linear layers that read one input.
@@ -62,13 +62,20 @@ class TwinDecoder:
         self._starts_at_layers = bool(layers) and all(name.startswith("layers.") for name in trained)
         if self._starts_at_layers:
             vars(layers[0])["forward"] = partial(_start_gradients, layers[0].forward)
+        if hasattr(self._twin, "_deepstack_process"):
+            # Qwen3-VL's own picks the image tokens by a mask, which a graph cannot hold.
+            vars(self._twin)["_deepstack_process"] = lambda hidden, _, addition: hidden + addition
 
     def __call__(self, embedded: Tensor, context: Context, ids: Tensor) -> Tensor:
         current.context, current.run = context, self._run
         current.embedded = embedded.detach() if self._starts_at_layers else embedded
+        inputs: dict[str, Any] = {"position_ids": context.positions[None]}
+        if isinstance(context, PackedContext) and (images := context.images):
+            inputs |= {} if images.axes is None else {"position_ids": images.axes[:, None]}
+            inputs |= {"deepstack_visual_embeds": images.additions} if images.additions else {}
         # Weights that are being trained are held in 32 bits.
         with autocast(embedded.device, self._dtype):
-            output = self._twin(input_ids=ids[None], position_ids=context.positions[None], use_cache=False)
+            output = self._twin(input_ids=ids[None], use_cache=False, **inputs)
         hidden: Tensor = output.last_hidden_state.squeeze(0).to(self._dtype)
         return hidden
 

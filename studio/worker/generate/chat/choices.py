@@ -40,6 +40,7 @@ class ChoiceWriter:
             top_logprobs=question.top_logprobs,
             score_prompt=self._echoes and question.top_logprobs is not None,
             adapter=question.tuned,
+            images=prompt.images,
         )
         self._text = StreamedText(
             model.tokenizer.backend_tokenizer,

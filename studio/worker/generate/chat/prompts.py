@@ -9,8 +9,11 @@ from ....data.tokens.pieces import Part, missing, pieces_of
 from ....data.tokens.tokenizer import added_bos
 from ....errors import InputError
 from ....protocol.chat import AnyQuestion, Question, TextQuestion, fixed_text
+from ....protocol.chat_images import with_images_as_text
 from ....protocol.tool_use import ToolOffer, schema_of
+from ...vision.source import RowImage
 from .grammar import ReplyGrammar
+from .images import SentImages
 from .served import ServedModel
 
 NO_TOOLS = ToolOffer([], {})
@@ -33,17 +36,24 @@ class PreparedPrompt:
     # To be copied for each answer.
     matcher: LLMatcher | None = None
     notes: list[str] = field(default_factory=list)
+    images: tuple[RowImage, ...] = ()
 
 
 def prompts_for(question: AnyQuestion, model: ServedModel) -> list[PreparedPrompt]:
     if isinstance(question, TextQuestion):
         return [_continuing(prompt, question, model) for prompt in question.prompts]
     notes: list[str] = []
-    offer, messages = _usable(question.offer, model, notes), read_messages(question.messages)
+    offer, sent = _usable(question.offer, model, notes), SentImages()
+    messages = read_messages(with_images_as_text(question.messages, sent.mark_for))
+    if sent.contents:
+        model.open_its_eyes()
+        if model.manifest and not model.manifest.image_probes and question.tuned:
+            notes.append("This run was trained on text alone.")
     if model.template:
         text = _rendered(_with_system(messages, question, model, notes), offer, model, notes)
         ids = model.tokenizer.encode(text, add_special_tokens=False)
         prompt = PreparedPrompt(ids, text, _limit(ids, question, model), continues=False, offer=offer)
+        prompt.images = sent.in_prompt(model, messages, ids)
     else:
         prompt = _continuing("".join(message["content"] for message in messages), question, model)
         notes.append("This model has no chat template, so it continues the messages as one text.")

@@ -1,5 +1,6 @@
 """What is known of a result, a checkpoint or an untrained model before its weights are loaded."""
 
+import tempfile
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ from llguidance import LLTokenizer
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ....data.examples.messages import BadRow
+from ....data.images.sight import SMALLEST_THAT_SEES, can_see, give_sight, sight_of
 from ....data.tokens.chat_template import ChatTemplate
 from ....data.tokens.loading import load_tokenizer
 from ....data.tokens.reply_form import ReplyForm
@@ -20,6 +22,8 @@ from ....models.snapshots import Found
 from ....protocol.manifest import Manifest
 from ....recipe import Precision, Recipe
 from ...model.weights import Weights
+from ...vision.families import FAMILIES
+from ...vision.source import load_image_processor
 from ..scheduler import LONGEST_CONTEXT
 
 
@@ -33,6 +37,8 @@ class ServedModel:
     adapter: Path | None = None
     manifest: Manifest | None = None
     is_fully_tuned: bool = False
+    # None until it is sent an image.
+    image_processor: Any = None
 
     @classmethod
     def of_run(cls, source: Path, tuned: bool) -> Self:
@@ -72,6 +78,27 @@ class ServedModel:
             return ChatTemplate(self.tokenizer)
         except BadRow as refusal:
             raise InputError(f"{self.recipe.model} cannot chat. {refusal} Use /v1/completions.") from None
+
+    def open_its_eyes(self) -> None:
+        """A run that trained on images scales them as it did then, and others by their recipe's size."""
+        if self.image_processor:
+            return
+        folder, instead = self.weights.folder, f"Send text, or choose a model such as {SMALLEST_THAT_SEES}."
+        if not (self.template and ("vision_config" in vars(self._config))):
+            raise InputError(f"{self.recipe.model} cannot take images. {instead}")
+        if self.weights.outline()[1].config.model_type not in FAMILIES:
+            raise InputError(
+                f"This model is loaded without a vision tower that the studio can use. {instead}"
+            )
+        if sight_of(self.tokenizer):
+            self.image_processor = load_image_processor(Path(self.tokenizer.name_or_path))
+            return
+        if not can_see(folder):
+            raise InputError(f"{folder} has no image processor. {instead}")
+        with tempfile.TemporaryDirectory() as fitted:
+            give_sight(self.tokenizer, folder, self.recipe.max_image_size, Path(fitted))
+            self.image_processor = load_image_processor(Path(fitted))
+        self.template = ChatTemplate(self.tokenizer)
 
     @cached_property
     def form(self) -> ReplyForm | None:
