@@ -161,10 +161,10 @@ def test_what_a_chat_app_sends_is_taken_and_what_is_ignored_is_told(client):
         ({"logit_bias": {"cat": 5}}, openai.BadRequestError, "logit_bias: Input should be a valid integer"),
         ({"model": "team/first@4"}, openai.BadRequestError, "no checkpoint at step 4"),
         ({"model": "base:org/model"}, openai.PermissionDeniedError, "Use the access token"),
-        ({"text": [{"type": "image_url", "image_url": {"url": "x"}}]}, openai.BadRequestError, "not text"),
+        ({"text": [{"type": "image_url", "image_url": {"url": "x"}}]}, openai.BadRequestError, "fetches no"),
         ({"text": "refuse"}, openai.BadRequestError, "too long"),
         ({"text": "refuse", "stream": True}, openai.BadRequestError, "too long"),
-        ({"text": "word " * 500_000}, openai.APIStatusError, "limit of 2 MiB. Shorten"),
+        ({"text": "word " * 500_000}, openai.BadRequestError, "2,097,152 characters. Shorten"),
     ],
 )
 def test_errors_have_openais_shape(client, options, error, words):
