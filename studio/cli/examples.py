@@ -80,6 +80,27 @@ def generate_data(
     generate(spec, out, trial, fresh, as_json)
 
 
+@data.command("fetch-images")
+def fetch_images(
+    dataset: Annotated[str, Argument(metavar="DATASET", help="A file, a Hub id or a dataset's id.")],
+    allow_private: Annotated[
+        bool, Option("--allow-private", help="Also from this machine and private networks.")
+    ] = False,
+) -> None:
+    """Fetch the images at a dataset's web addresses, into its next version."""
+    # Imported late: only this needs the queue.
+    from ..queue.states import raise_unless_finished
+    from ..service import datasets, images
+    from .waiting import caught_up_store, wait_for
+
+    store = caught_up_store()
+    raise_unless_finished(earlier := wait_for(store, datasets.add_dataset(store, dataset)))
+    raise_unless_finished(fetched := wait_for(store, images.fetch_images(store, earlier.id, allow_private)))
+    if fetched.table:
+        remark(fetched.table.notes[-1])
+    say(f"Train on them with `dataset: {fetched.id}`.")
+
+
 def _show_with_model(file: Path, recipe: Recipe, as_json: bool) -> None:
     # Imported late: only this needs the Hub's client.
     from ..data.audit.shown import audit_file

@@ -1,5 +1,6 @@
 """Rows as a file to download. The studio reads a table's again."""
 
+import base64
 import csv
 import io
 import json
@@ -7,6 +8,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Literal
 
+from .images.decoding import media_type
+from .images.marks import MARK
+from .images.store import IMAGES, ImageStore
 from .records import to_json
 from .spreadsheets import without_formula
 from .table import TableFolder, cell_text
@@ -18,10 +22,20 @@ ROWS_AT_ONCE = 500
 
 
 def written_as(table: TableFolder, format: DownloadFormat) -> Iterator[str]:
-    """Its readable rows, in pieces."""
+    """Its readable rows, in pieces. Images that came inside the rows go out as data URLs."""
     lines = _table_as_csv(table) if format == "csv" else (to_json(row.cells) + "\n" for row in table)
+    if table.table.images:
+        images = ImageStore(table.path / IMAGES)
+        yield from (MARK.sub(lambda mark: _data_url(images, mark[3]) or mark[0], line) for line in lines)
     while piece := "".join(islice(lines, ROWS_AT_ONCE)):
         yield piece
+
+
+def _data_url(images: ImageStore, id: str) -> str | None:
+    if id not in images:
+        return None
+    content = images.path(id).read_bytes()
+    return f"data:{media_type(content)};base64,{base64.b64encode(content).decode()}"
 
 
 def csv_lines(header: Iterable[str], rows: Iterable[Iterable[str | float | None]]) -> Iterator[str]:

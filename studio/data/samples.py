@@ -15,6 +15,8 @@ class Sample:
     description: str
     # For a set of prompts without answers: the built-in rewards to train it with.
     rewards: tuple[str, ...] = ()
+    # Then it is a zip, and needs a model that sees.
+    has_images: bool = False
 
     @property
     def address(self) -> str:
@@ -22,7 +24,7 @@ class Sample:
 
     @property
     def path(self) -> Path:
-        return Path(__file__).with_name("samples") / f"{self.name}.csv"
+        return Path(__file__).with_name("samples") / f"{self.name}.{'zip' if self.has_images else 'csv'}"
 
 
 SAMPLES = [
@@ -51,6 +53,13 @@ SAMPLES = [
         "Prompts that ask for matrix multiplication in pure Python. Each answer is checked and timed. "
         "It needs a model that can write code, and a GPU. Model-written.",
         ("matrix_product",),
+    ),
+    Sample(
+        "parts",
+        "Sort pictures of parts",
+        "Coloured shapes, each answered with its bin, by a rule that no model knows beforehand. "
+        "It trains without a GPU. Drawn and labelled by a script.",
+        has_images=True,
     ),
 ]
 

@@ -36,6 +36,9 @@ class ImportSpec(BaseModel):
     hub_revision: str | None = None
     # For a file that others can write: the id that its content must still have.
     file_id: str | None = None
+    # Or a table folder, whose rows are kept and whose images are fetched from their web addresses.
+    fetch_for: Path | None = None
+    allow_private: bool = False
 
 
 class TrainedRows(BaseModel):

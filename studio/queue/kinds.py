@@ -42,6 +42,8 @@ RUNS_THAT_CORRECT_ESTIMATES = 5
 KEPT = 20
 # How long the playground waits for another question.
 IDLE_SECONDS = 600
+# A file in the copy of a table: its images may be fetched from this machine or a private network.
+PRIVATE_HOSTS = "private-hosts"
 
 
 class JobKind(Generic[AnyJob]):
@@ -94,6 +96,10 @@ class DatasetKind(JobKind[Dataset]):
             )
         if (copy := copy_of(store, job)).is_file():
             return specs.ImportSpec(table=table, file=copy)
+        if copy.is_dir():
+            return specs.ImportSpec(
+                table=table, fetch_for=copy, allow_private=(copy / PRIVATE_HOSTS).exists()
+            )
         # 0.1.0 queued paths, and kept no copy.
         return specs.ImportSpec(table=table, file=Path(job.source), file_id=job.id)
 
@@ -301,7 +307,7 @@ def find(session: Session, table: type[AnyJob], id: str) -> AnyJob:
 
 
 def copy_of(store: Store, dataset: Dataset) -> Path:
-    """The file that its id was taken from, until it has been read."""
+    """The file that its id was taken from, or the table to fetch images for, until it has been read."""
     return store.folder(dataset).path / "upload" / dataset.name
 
 

@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -121,6 +122,15 @@ def _add_copy(
             return _enqueue(
                 store, session, wanted, earlier or versions.last_like(session, from_hub=False, **alike)
             )
+
+
+def add_version(store: Store, wanted: Dataset, earlier: Dataset, keep_copy: Callable[[], None]) -> Dataset:
+    """Unless it is here already. `keep_copy` leaves what its import job reads."""
+    with store.write() as session:
+        if (known := session.get(Dataset, wanted.id)) and _is_usable(store, known):
+            return known
+        keep_copy()
+        return _enqueue(store, session, wanted, earlier)
 
 
 def _id_beyond_doubt(session: Session, id: str) -> str:

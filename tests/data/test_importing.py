@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from data_helpers import CASES, exchange, table_of
 from hub_server import FINE_GRAINED, READER, serve_hub
+from pictures import mark, picture, zipped
 
 from tuneloft.data.table import TableFolder
 from tuneloft.home import Home
@@ -164,6 +165,45 @@ def test_hub_configs_splits_slices_commits_and_refusals(tmp_path, hub, environme
     assert {split: results[split] for split in SLICES} == SLICES
     for case, words in REFUSALS.items():
         assert re.search(words, str(results[str(case)]), re.DOTALL), case
+
+
+HUB_IMAGES_SCRIPT = """
+import json, pathlib, sys
+sys.modules["torch"] = None
+from tuneloft.data.examples.mapper import Mapper, Mapping
+from tuneloft.data.importing import import_hub
+from tuneloft.data.table import TableFolder
+
+results = {}
+for name in sys.argv[2:]:
+    import_hub(f"org/{name}", None, None, folder := pathlib.Path(sys.argv[1], name))
+    rows = Mapper(TableFolder(folder), Mapping(prompt="?"))
+    results[name] = [getattr(r, "reason", 0) or [t["content"] for t in r.data["messages"]] for r in rows]
+print(json.dumps(results))
+"""
+
+
+def test_hub_images_in_parquet_in_folders_and_in_a_zip(tmp_path, hub, environment):
+    cat, dog, parquet = picture(1), picture(2), io.BytesIO()
+    (secret := tmp_path / "secret.png").write_bytes(picture(3))
+    images = [
+        {"bytes": cat, "path": None},
+        {"bytes": dog, "path": None},
+        {"bytes": None, "path": str(secret)},
+    ]
+    features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": ["cat", "dog"]}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(pa.table({"image": images, "label": [0, 1, 1]}, metadata=metadata), parquet)
+    files = {"cat/1.png": cat, "dog/2.png": dog}
+    named = "file_name,label\ncat/1.png,cat\ndog/2.png,dog\n"
+    hub.add("org/parquet", {"train.parquet": parquet.getvalue()})
+    hub.add("org/folders", files)
+    hub.add("org/zip", {"train.zip": zipped(files | {"metadata.csv": named})})
+
+    results = run_python(HUB_IMAGES_SCRIPT, tmp_path, "parquet", "folders", "zip", environment=environment)
+
+    assert "lies outside the upload" in results["parquet"].pop()
+    assert list(results.values()) == [[[mark(cat) + "?", "cat"], [mark(dog) + "?", "dog"]]] * 3
 
 
 LIGHT_SCRIPT = """

@@ -17,7 +17,10 @@ from .store import IMAGES, ImageStore, image_id
 
 CATALOG = "images.json"
 WEB_ADDRESS = re.compile(r"https?://", re.IGNORECASE)
-NOT_FETCHED = "is a web address, which is fetched only when you ask: see Fetch images on the dataset's page."
+NOT_FETCHED = (
+    "is a web address, which is fetched only when you ask. Choose Fetch images on the dataset's page, or "
+    "run `tuneloft data fetch-images`."
+)
 _ABSOLUTE = re.compile(r"(file://)?/|[A-Za-z]:/|~/")
 
 
@@ -114,9 +117,13 @@ def _load(file: Path, written: int) -> Catalog:
 class ImageWriter:
     """Stores the images of a table folder that is being filled."""
 
-    def __init__(self, table: Path) -> None:
+    def __init__(self, table: Path, earlier: Catalog | None = None, held: ImageStore | None = None) -> None:
+        """It may start with an `earlier` table's images, which are `held` there."""
         self._table, self.store = table, ImageStore(table / IMAGES)
-        self.catalog, self._bytes = Catalog(), 0
+        self.catalog, self._bytes = Catalog(**earlier.model_dump() if earlier else {}), 0
+        if held:
+            for id in self.catalog.marks:
+                self.store.take(id, held)
 
     def add(self, content: bytes, name: str | None = None) -> str:
         """What a cell can hold in its place, whether it could be read or not."""
@@ -127,6 +134,7 @@ class ImageWriter:
         self.catalog.marks[id] = mark
         if name:
             self.catalog.names[name] = mark
+            self.catalog.problems.pop(name, None)
         return mark
 
     def refuse(self, problem: str, name: str | None = None) -> str:

@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .catalog import ImageWriter
+from .catalog import WEB_ADDRESS, Catalog, ImageWriter
 from .decoding import BadImage, data_url_bytes
+
+if TYPE_CHECKING:
+    from ..table import Row
 
 # Those that are not read are listed too, so that a row which names one is told why.
 IMAGE_FILE = re.compile(r"\.(jpe?g|jfif|png|webp|tiff?|hei[cf]|avif|gif|bmp)\Z", re.IGNORECASE)
@@ -89,8 +92,15 @@ def references_in(cells: dict[str, Any]) -> list[str]:
     return found
 
 
+def unfetched_addresses(rows: "Iterable[Row]", catalog: Catalog) -> list[str]:
+    names = (name for row in rows for name in references_in(row.cells))
+    return list(
+        dict.fromkeys(name for name in names if WEB_ADDRESS.match(name) and name not in catalog.names)
+    )
+
+
 def names_in(text: str) -> list[str]:
-    """A sheet's cell may list several files."""
+    """A sheet's cell may list several files. An address may have commas of its own."""
     names = [name.strip(" '\"[]") for name in re.split(r"[,;|\n]", text) if name.strip()]
     if (len(names) > 1 or text.lstrip().startswith("[")) and all(map(IMAGE_FILE.search, names)):
         return names

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from ...data.content_ids import id_of_file
+from ...data.images.fetching import fetch_images
 from ...data.importing import import_file, import_hub
 from ...data.table import Table, TableFolder
 from ...errors import InputError
@@ -20,6 +21,8 @@ def run(spec: ImportSpec, folder: JobFolder) -> Table:
         return TableFolder(spec.table).table
     remove_partial(spec.table)
     progress = progress_reporter(folder)
+    if spec.fetch_for is not None:
+        return fetch_images(TableFolder(spec.fetch_for), spec.table, spec.allow_private, progress)
     if spec.file is not None:
         _check_unchanged(spec.file, spec.file_id)
         table = import_file(spec.file, spec.table, progress)

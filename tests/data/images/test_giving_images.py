@@ -14,6 +14,7 @@ from tuneloft.data.editing import write_edited
 from tuneloft.data.examples.mapper import Mapper
 from tuneloft.data.examples.mapping import Mapping
 from tuneloft.data.importing import import_file
+from tuneloft.data.samples import find_sample
 from tuneloft.data.table import TableFolder
 from tuneloft.errors import InputError
 
@@ -203,3 +204,9 @@ def test_text_that_speaks_of_images_stays_text(tmp_path, upload):
     shown = upload({"rows.jsonl": rows, "logo.png": CAT})
     assert prompts(shown) == [html]
     assert "Left out: logo.png is in no format that is read." in shown["notes"]
+
+
+def test_the_sample_has_a_picture_of_its_own_in_every_row():
+    shown = show(find_sample("sample:parts").path)
+    assert (len(set(prompts(shown))), shown["skipped"]) == (240, [])
+    assert {answer for _, answer in pairs(shown)} == {"Alder", "Birch", "Cedar", "Scrap"}

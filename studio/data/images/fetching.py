@@ -1,0 +1,83 @@
+"""A table with the images at its web addresses fetched. Nothing calls this but the user's own request."""
+
+import ipaddress
+import socket
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import httpx
+
+from ...errors import InputError
+from ...protocol.specs import Progress
+from .. import limits
+from ..importing import new_folder
+from ..table import Table, TableFolder, write_table
+from .catalog import ImageWriter, catalog_of
+from .decoding import BadImage, too_many_bytes
+from .references import unfetched_addresses
+from .store import IMAGES, ImageStore
+
+SECONDS_EACH = 30
+_AT_ONCE = 8
+
+
+def fetch_images(earlier: TableFolder, path: Path, allow_private: bool, progress: Progress) -> Table:
+    """Makes the table folder `path`. Rows may be a stranger's, so private hosts need `allow_private`."""
+    catalog = catalog_of(earlier.path)
+    addresses = unfetched_addresses(earlier, catalog)
+    limits.check_images(len(catalog.marks) + len(addresses))
+    hooks = {"request": [] if allow_private else [_refuse_private]}
+    with (
+        new_folder(path) as folder,
+        httpx.Client(
+            timeout=SECONDS_EACH, follow_redirects=True, max_redirects=5, event_hooks=hooks
+        ) as client,
+        ThreadPoolExecutor(_AT_ONCE) as pool,
+    ):
+        images = ImageWriter(folder, catalog, ImageStore(earlier.path / IMAGES))
+        for start in range(0, len(addresses), _AT_ONCE):
+            progress("Fetching images", start, len(addresses))
+            batch = addresses[start : start + _AT_ONCE]
+            for address, content in zip(batch, pool.map(partial(_get, client), batch), strict=True):
+                if isinstance(content, bytes):
+                    images.add(content, address)
+                else:
+                    images.refuse(content.problem, address)
+        failures = Counter(
+            images.catalog.problems[one] for one in addresses if one not in images.catalog.names
+        )
+        causes = "".join(f" {count:,}: it {problem}" for problem, count in failures.most_common(3))
+        if failures.total() == len(addresses):
+            raise InputError(f"No image could be fetched.{causes}")
+        note = f"{len(addresses) - failures.total():,} of {len(addresses):,} images were fetched.{causes}"
+        notes = [*earlier.table.notes, note]
+        return write_table(folder, earlier.with_unreadable(), earlier.table.format, notes, images)
+
+
+def _get(client: httpx.Client, address: str) -> bytes | BadImage:
+    deadline, content = time.monotonic() + SECONDS_EACH, bytearray()
+    try:
+        with client.stream("GET", address, headers={"Accept-Encoding": "identity"}) as response:
+            if not response.is_success:
+                return BadImage(f"could not be fetched: its host answered {response.status_code}.")
+            for block in response.iter_bytes():
+                content += block
+                if len(content) > limits.MAX_IMAGE_BYTES:
+                    return too_many_bytes()
+                if time.monotonic() > deadline:
+                    return BadImage(f"could not be fetched in {SECONDS_EACH} seconds.")
+    except BadImage as refusal:
+        return refusal
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError):
+        return BadImage("could not be fetched: its host is unknown, or does not answer.")
+    return bytes(content)
+
+
+def _refuse_private(request: httpx.Request) -> None:
+    """Also for each redirect."""
+    found = socket.getaddrinfo(request.url.host, None)
+    if not all(ipaddress.ip_address(address[0]).is_global for *_, address in found):
+        raise BadImage("is on this machine or a private network. Allow private hosts to fetch it.")
