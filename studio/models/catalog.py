@@ -35,6 +35,14 @@ SMALLEST = SuggestedModel(
     "Trains in minutes without a GPU. Learns labels and formats.",
     takes_tools=False,
 )
+SMALLEST_THAT_SEES = SuggestedModel(
+    "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "SmolVLM 256M",
+    256e6,
+    "Learns from images without a GPU.",
+    takes_tools=False,
+    takes_images=True,
+)
 # Cards before Ampere cannot run Qwen3.5 on the tuned path, and can run these two.
 SMALL = SuggestedModel(
     "Qwen/Qwen2.5-1.5B-Instruct", "Qwen2.5 1.5B", 1.54e9, "Quick on a small GPU, however old."
@@ -101,7 +109,10 @@ _OTHERS = (
     ),
 )
 MODELS = tuple(
-    sorted((SMALLEST, SMALL, MEDIUM, *_QWEN_3_5.values(), *_OTHERS), key=lambda one: one.parameters)
+    sorted(
+        (SMALLEST, SMALLEST_THAT_SEES, SMALL, MEDIUM, *_QWEN_3_5.values(), *_OTHERS),
+        key=lambda one: one.parameters,
+    )
 )
 
 
@@ -113,3 +124,7 @@ def suggest_model(device: Device) -> SuggestedModel:
     if device.capability and device.capability < (8, 0):
         return MEDIUM if device.total_bytes >= 11 * GIB else SMALL
     return fitting[-1]
+
+
+def suggest_model_that_sees(device: Device) -> SuggestedModel:
+    return usual if (usual := suggest_model(device)).takes_images else SMALLEST_THAT_SEES

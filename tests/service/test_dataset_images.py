@@ -76,7 +76,7 @@ def test_web_addresses_are_fetched_only_when_asked_and_private_ones_only_when_al
         first = queue.until(datasets.add_dataset(queue.store, file))
         assert all("fetched only when you ask" in reason for reason in asked(queue.store, first.id))
         refused = queue.until(images.fetch_images(queue.store, first.id))
-        assert "3: it is on this machine or a private network" in refused.error
+        assert "3 images: It is on this machine or a private network" in refused.error
         assert requests == []
 
         second = queue.until(images.fetch_images(queue.store, first.id, allow_private=True))

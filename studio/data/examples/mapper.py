@@ -243,6 +243,9 @@ def table_layout(table: TableFolder) -> Layout | None:
     """The table's layout, or None if the user has to give templates."""
     columns, sample = table.table.columns, table.page(0, SAMPLE_ROWS)
     layout = recognise(columns, sample)
+    if layout is None and len(columns) == 2 and image_columns(table, sample):
+        # So that each row says why its image is not here.
+        return images_layout(columns)
     if table.table.images and (layout is None or layout.kind == "text"):
         # Beside images, `text` is their caption.
         is_seen = layout is None or image_columns(table, sample)

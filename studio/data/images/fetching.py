@@ -49,7 +49,9 @@ def fetch_images(earlier: TableFolder, path: Path, allow_private: bool, progress
         failures = Counter(
             images.catalog.problems[one] for one in addresses if one not in images.catalog.names
         )
-        causes = "".join(f" {count:,}: it {problem}" for problem, count in failures.most_common(3))
+        causes = "".join(
+            f" {count:,} image{'s' * (count > 1)}: It {problem}" for problem, count in failures.most_common(3)
+        )
         if failures.total() == len(addresses):
             raise InputError(f"No image could be fetched.{causes}")
         note = f"{len(addresses) - failures.total():,} of {len(addresses):,} images were fetched.{causes}"

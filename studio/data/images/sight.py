@@ -15,15 +15,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...errors import InputError
+from ...models.catalog import SMALLEST_THAT_SEES
 from ...models.formats import read_json
 from ..examples.messages import BadRow
 from .marks import ImageRef
 
 # Where a saved tokenizer's config holds its `Sight`.
 SIGHT = "tuneloft_images"
-SMALLEST_THAT_SEES = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _THOSE_THAT_SEE = (
-    f"Choose one that can, such as {SMALLEST_THAT_SEES} without a GPU, or Qwen/Qwen3-VL-4B-Instruct with one."
+    f"Choose one that can, such as {SMALLEST_THAT_SEES.id} without a GPU, or Qwen/Qwen3.5-4B with one."
 )
 _PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 Settings = dict[str, Any]

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ...data.examples.mapper import table_layout
+from ...data.examples.images import ImagePlacer
+from ...data.examples.mapper import SAMPLE_ROWS, table_layout
 from ...data.examples.mapping import MappingError, Template
 from ...data.table import TableFolder
 
@@ -33,6 +34,10 @@ def roles_in(table: TableFolder, values: Mapping[str, str]) -> ColumnRoles:
     for name, source in _templates(table, values).items():
         with suppress(MappingError):
             roles |= dict.fromkeys(Template(name, source, table.table.columns).columns, name)
+    with suppress(MappingError):
+        if table.table.images:
+            images = ImagePlacer(table, table.page(0, SAMPLE_ROWS), values.get("image", "").strip(), True)
+            roles |= dict.fromkeys(images.columns, "image")
     return ColumnRoles(roles, layout is None or layout.kind in ("pair", "text") or bool(written - {"system"}))
 
 

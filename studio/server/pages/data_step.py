@@ -11,9 +11,10 @@ from ...data.samples import find_sample
 from ...data.table import TableFolder
 from ...errors import InputError
 from ...hardware.detect import training_device
+from ...models.catalog import suggest_model, suggest_model_that_sees
 from ...models.hub_address import hub_address
 from ...recipe.presets import PRESETS
-from ...service import datasets, generating, uploads
+from ...service import datasets, generating, images, uploads
 from ...store.database import Store
 from ...store.tables import Dataset
 from ...tasks import REWARDED_TASK
@@ -23,6 +24,7 @@ from .column_roles import roles_in, with_role
 from .datasets import open_table
 from .drafts import Draft, TheDraft, create_draft, editing, refuse, save_values
 from .goals import GOALS, starters
+from .images import has_web_images, with_images
 from .proposals import EXAMPLES_SHOWN, preview_of
 from .recipe_form import MAPPING, to_form
 from .rendering import Posted, from_htmx, redirect, render
@@ -104,8 +106,18 @@ def fitted(store: Store, draft: Draft) -> Draft:
         return draft
     with editing(store, draft) as draft:
         if draft.values["dataset"] == dataset.id != draft.mapped:
-            proposals.fit_to(draft, dataset.id, open_table(store, dataset), find_sample(draft.sample or ""))
+            table = open_table(store, dataset)
+            proposals.fit_to(draft, dataset.id, table, find_sample(draft.sample or ""))
+            if proposals.shows_images(table, draft.values):
+                _suggest_sight(draft)
     return draft
+
+
+def _suggest_sight(draft: Draft) -> None:
+    """In place of the model that every draft starts with."""
+    device = training_device()
+    if draft.values.get("model") == suggest_model(device).id and not draft.values.get("start_from"):
+        draft.values["model"] = suggest_model_that_sees(device).id
 
 
 @router.get("/{draft_id}/data")
@@ -121,7 +133,8 @@ def data_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
         "wizard/data.html",
         draft=draft,
         dataset=dataset,
-        rows=table.page(0, ROWS_SHOWN),
+        rows=with_images(table, table.page(0, ROWS_SHOWN)),
+        has_web_images=has_web_images(table),
         only_prompts=holds_only_prompts(table.page(0, SAMPLE_ROWS)),
         roles=roles_in(table, draft.values),
         unreadable=table.unreadable(0, ROWS_SHOWN),
@@ -186,6 +199,12 @@ def use_the_guess(request: Request, store: TheStore, draft: TheDraft) -> Respons
             draft.enter(guess)
             draft.proposed |= guess
     return redirect(request, draft.address("data"))
+
+
+@router.post("/{draft_id}/data/fetch-images")
+def fetch_images(request: Request, store: TheStore, draft: TheDraft, posted: Posted) -> Response:
+    fetching = images.fetch_images(store, draft.values.get("dataset", ""), "allow_private" in posted)
+    return use_dataset(request, store, draft, fetching)
 
 
 @router.post("/{draft_id}/data/rewarded")

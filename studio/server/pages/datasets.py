@@ -4,11 +4,12 @@ from fastapi import APIRouter, Request, UploadFile
 from fastapi.responses import Response
 
 from ...data.table import TableFolder
-from ...service import datasets, editing, generating, records, uploads, versions
+from ...service import datasets, editing, generating, images, records, uploads, versions
 from ...store.database import Store, table_folder
 from ...store.tables import Dataset
 from ..dependencies import Count, TheStore
-from .rendering import PAGE_SIZE, redirect, render
+from .images import has_web_images, with_images
+from .rendering import PAGE_SIZE, Posted, redirect, render
 
 router = APIRouter(prefix="/datasets")
 
@@ -46,12 +47,13 @@ def browse(
     table = editing.table_of(store, dataset)
     # One row more than a page tells whether there is a next page.
     span = offset, PAGE_SIZE + 1
-    rows = table.unreadable(*span) if unreadable else table.search(q, *span) if q else table.page(*span)
+    found = [] if unreadable else table.search(q, *span) if q else table.page(*span)
     return render(
         request,
         "datasets/browse.html",
         dataset=dataset,
-        rows=rows,
+        rows=table.unreadable(*span) if unreadable else with_images(table, found),
+        has_web_images=has_web_images(table),
         q=q,
         offset=offset,
         unreadable=unreadable,
@@ -59,6 +61,11 @@ def browse(
         uses=datasets.uses_of(store, id),
         what_changed=versions.what_changed,
     )
+
+
+@router.post("/{id}/fetch-images")
+def fetch_images(request: Request, store: TheStore, id: str, posted: Posted) -> Response:
+    return redirect(request, f"/datasets/{images.fetch_images(store, id, 'allow_private' in posted).id}")
 
 
 @router.post("/{id}/stop", status_code=204)

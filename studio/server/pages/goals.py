@@ -65,6 +65,14 @@ GOALS = (
         "kettle.pdf\nwarranty.docx\nreturns.md",
     ),
     Goal(
+        "images",
+        "Read images",
+        "image",
+        "Zip your pictures: in a folder for each label, or beside a CSV of image, question and answer.",
+        "photos/",
+        "ripe/001.jpg\nripe/002.jpg\nunripe/001.jpg",
+    ),
+    Goal(
         "rewards",
         "Reason with rewards",
         "trophy",
@@ -73,7 +81,7 @@ GOALS = (
         "question,answer\nWhat is 17 times 3?,51\nA pen costs 4. What do 6 cost?,24",
     ),
 )
-_GOAL_OF_SAMPLE = {"support-tickets": "labels", "table-bookings": "json"}
+_GOAL_OF_SAMPLE = {"support-tickets": "labels", "table-bookings": "json", "parts": "images"}
 _SIZE_IN_A_NAME = re.compile(r"-(\d+(?:\.\d+)?)([bm])\b", re.IGNORECASE)
 
 

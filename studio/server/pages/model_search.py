@@ -9,13 +9,15 @@ from ...errors import InputError, TuneloftError
 from ...hardware.detect import training_device
 from ...hardware.device import Device
 from ...models import search
-from ...models.catalog import suggest_model
+from ...models.catalog import suggest_model, suggest_model_that_sees
 from ...models.hub_address import hub_address
 from ...models.search import ListedModel
 from ...service import runs
 from ...store.database import Store
 from ..dependencies import TheStore
-from .drafts import TheDraft
+from .datasets import open_table
+from .drafts import Draft, TheDraft
+from .proposals import shows_images
 from .rendering import render
 
 router = APIRouter(prefix="/new")
@@ -37,12 +39,32 @@ def fit_of(model: ListedModel, device: Device) -> tuple[str, str] | None:
     return "Too large", "warning"
 
 
-def model_list(store: Store, chosen: str, typed: str = "") -> dict[str, Any]:
+def needs_sight(store: Store, draft: Draft) -> bool:
+    dataset = draft.dataset(store)
+    if not (dataset and dataset.table and dataset.table.images):
+        return False
+    return shows_images(open_table(store, dataset), draft.values)
+
+
+def lack_of_sight(store: Store, draft: Draft) -> str | None:
+    """Of a model that this machine knows. Planning finds out about any other."""
+    chosen = draft.values.get("model", "")
+    if not needs_sight(store, draft):
+        return None
+    known = search.known_models([chosen] if search.is_path(chosen) else [])
+    if (model := next((one for one in known if one.id == chosen), None)) is None or model.takes_images:
+        return None
+    other = suggest_model_that_sees(training_device())
+    return f"The data has images, and {model.name} cannot see. Choose one that can, such as {other.name}."
+
+
+def model_list(store: Store, chosen: str, typed: str = "", for_images: bool = False) -> dict[str, Any]:
     """What `wizard/_models.html` needs. The chosen model stays in the list, whatever is searched for."""
     device, words = training_device(), _words(typed)
     folders = {run.model for run in runs.list_runs(store, RUNS_LOOKED_AT) if search.is_path(run.model)}
     known = search.known_models(sorted(folders))
     found = search.in_folders(words) if search.is_path(words) else search.matching(known, words)
+    found = [one for one in found if one.takes_images or words or not for_images]
     kept = next((one for one in known if one.id == chosen), ListedModel(chosen, chosen.rpartition("/")[2]))
     asks_hub = SHORTEST_HUB_SEARCH <= len(words) <= LONGEST_HUB_SEARCH and not search.is_path(words)
     return {
@@ -52,7 +74,7 @@ def model_list(store: Store, chosen: str, typed: str = "") -> dict[str, Any]:
         "asks_hub": asks_hub,
         "device": device,
         "fit_of": fit_of,
-        "suggested": suggest_model(device),
+        "suggested": (suggest_model_that_sees if for_images else suggest_model)(device),
     }
 
 
@@ -69,7 +91,8 @@ def _words(typed: str) -> str:
 def search_here(
     request: Request, store: TheStore, draft: TheDraft, model: Typed = "", other_model: Typed = ""
 ) -> Response:
-    return render(request, "wizard/_models.html", draft=draft, **model_list(store, model, other_model))
+    listing = model_list(store, model, other_model, needs_sight(store, draft))
+    return render(request, "wizard/_models.html", draft=draft, **listing)
 
 
 @router.get("/{draft_id}/models/hub")

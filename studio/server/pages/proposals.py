@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 
 from ...data.examples import mapper, mapping
+from ...data.images.marks import images_of
 from ...data.samples import Sample
 from ...data.table import TableFolder
 from ...errors import InputError
@@ -31,6 +32,12 @@ def preview_of(
         settings["train_on"] = values["train_on"]
     chosen = mapping.Mapping.model_validate(settings)
     return mapper.preview(table, chosen, shown)
+
+
+def shows_images(table: TableFolder, values: dict[str, str]) -> bool:
+    """By its first examples."""
+    examples = preview_of(table, values, mapper.PREVIEW_ROWS).examples if table.table.images else []
+    return any(images_of(example.data.get("messages", ())) for example in examples)
 
 
 def adopt_example(draft: Draft) -> None:

@@ -14,6 +14,7 @@ from ...protocol.verdict import HEADLINES
 from ...service import comparing, editing, lineage, run_lists, storage
 from ...tasks import task_named
 from .icons import icon
+from .images import pictured
 from .recipe_form import form_fields
 from .terms import term
 from .wording import FILTERS
@@ -29,7 +30,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters |= {function.__name__: function for function in (*FILTERS, task_named)}
+_templates.filters |= {function.__name__: function for function in (*FILTERS, pictured, task_named)}
 _templates.globals |= {
     "fields": form_fields(),
     "headlines": HEADLINES,

@@ -32,6 +32,7 @@ from ...tasks import TASKS
 from . import recipe_form, reward_form
 from .datasets import open_table
 from .drafts import Draft
+from .model_search import lack_of_sight
 from .proposals import preview_of
 from .wording import amount
 
@@ -52,6 +53,8 @@ def fingerprint(resolved: Recipe, dataset_ids: Iterable[str], name: str | None) 
 def mistakes_in(store: Store, draft: Draft) -> dict[str, str]:
     """By field: what is mistyped, and what the draft names that is no longer there."""
     problems = recipe_form.problems_in(draft.values)
+    if blind := lack_of_sight(store, draft):
+        problems["model"] = blind
     if datasets.LOOKS_LIKE_ID.fullmatch(chosen := draft.values.get("eval_dataset", "")) and all(
         chosen != dataset.id for dataset in datasets.list_datasets(store)
     ):

@@ -11,6 +11,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import Response
 from yaml import YAMLError
 
+from ...data.samples import find_sample
 from ...errors import InputError
 from ...hardware.detect import gpus
 from ...models import catalog
@@ -26,7 +27,7 @@ from ..dependencies import TheStore
 from . import recipe_form
 from .data_step import fitted
 from .drafts import Draft, TheDraft, create_draft, refuse, save_values
-from .model_search import model_list
+from .model_search import model_list, needs_sight
 from .rendering import Posted, from_htmx, redirect, render
 from .review_checks import mistakes_in
 from .wording import told_apart
@@ -47,14 +48,16 @@ def begin(request: Request, store: TheStore, dataset: str = "") -> Response:
 @router.post("/sample")
 def begin_with_sample(request: Request, store: TheStore, posted: Posted) -> Response:
     sample = datasets.add_dataset(store, posted.get("source", ""))
-    draft = create_draft(store, {"dataset": sample.id, "model": catalog.SMALLEST.id})
+    known = find_sample(posted.get("source", ""))
+    model = catalog.SMALLEST_THAT_SEES if known and known.has_images else catalog.SMALLEST
+    draft = create_draft(store, {"dataset": sample.id, "model": model.id})
     return redirect(request, draft.address("review"))
 
 
 @router.get("/{draft_id}/model")
 def model_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
     chosen = draft.values.get("model", "")
-    listing = model_list(store, chosen)
+    listing = model_list(store, chosen, for_images=needs_sight(store, draft))
     # One that is not in the list stands in the search box, where it was typed.
     is_typed = listing["kept"] is not None or not chosen
     listing["kept"] = None

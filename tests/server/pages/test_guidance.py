@@ -145,6 +145,7 @@ def test_examples_that_the_machine_cannot_run_are_set_apart():
     assert [name for name, why in obstacles("cpu", 64).items() if not why] == [
         "support-tickets",
         "table-bookings",
+        "parts",
     ]
     on_a_card = obstacles("cuda", 24)
     names = ("dolly-gemma-lora", "dolly-gemma-full", "cluster-llama-8b-lora")
