@@ -47,6 +47,7 @@ def write_inputs(work: Path) -> None:
 
 def measure(work: Path) -> None:
     from tuneloft.protocol.manifest import Manifest
+    from tuneloft.protocol.results import Snapshot
     from tuneloft.recipe import Recipe
     from tuneloft.worker.export.merging import merge
 
@@ -54,12 +55,13 @@ def measure(work: Path) -> None:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
     recipe = Recipe(model="base", dataset="none")
+    base = Snapshot(name="base", commit=None, path=work / "base", weight_bytes=0)
     before, began = peak_gib(), time.perf_counter()
     merge(
         work / "adapter",
         work / "base",
         Manifest.model_construct(
-            recipe=recipe, precision="bf16", quantised=[], vocabulary_size=SHAPE.vocabulary
+            recipe=recipe, base=base, precision="bf16", quantised=[], vocabulary_size=SHAPE.vocabulary
         ),
         work / "merged",
         lambda *_: None,
