@@ -26,7 +26,7 @@ class ImageWork:
     count: int
     tokens: int
     most_tokens: int
-    # Of all the rows' tokens, the share that are images'.
+    # Of the training rows' tokens, the share that are images'.
     share: float
 
     @property

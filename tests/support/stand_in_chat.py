@@ -38,6 +38,7 @@ def answer(question):
         yield from echo(question)
         return
     said = question.messages[-1]["content"]
+    said = said if isinstance(said, str) else said[-1]["text"]
     yield Chunk(kind="status", text="Answering")
     if said == "refuse":
         raise InputError("The conversation is too long.")

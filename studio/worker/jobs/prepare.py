@@ -86,7 +86,7 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
         has_vllm=find_spec("vllm") is not None,
         tokens=train,
         free_ram=None if spec.card or recipe.cluster else cpu().free_bytes,
-        images=_image_work(audit, found.snapshot.path, int(train.lengths.sum() + held_out.lengths.sum())),
+        images=_image_work(audit, found.snapshot.path, int(train.lengths.sum())),
     )
     if earlier and earlier.method != "full":
         _check_continues(recipe, earlier, audit)
@@ -96,6 +96,8 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
     plan = make_plan(work, hypothetical=spec.card is not None, past_slowdowns=slowdowns)
     plan.notes += doubts + unlike_parent
     sent = [Note(text=text) for text in what_is_sent([*recipe.rewards, *recipe.graders])]
+    if audit.images and any(grader.is_judge for grader in recipe.graders):
+        sent.append(Note(text="A judge reads only text, and is not shown the images.", level="warning"))
     plan.notes += sent
     if known and (doubt := doubt_about(known)):
         plan.notes.append(Note(text=doubt, level="warning"))
@@ -123,11 +125,14 @@ def run(spec: PrepareSpec, folder: JobFolder) -> Prepared:
     return prepared
 
 
-def _image_work(audit: Audit, model: Path, all_tokens: int) -> ImageWork | None:
+def _image_work(audit: Audit, model: Path, training_tokens: int) -> ImageWork | None:
     if not audit.images:
         return None
-    tower, share = Tower.from_config(read_json(model / "config.json")), audit.image_use_tokens / all_tokens
-    return ImageWork(tower, audit.images, audit.image_tokens, audit.most_image_tokens, min(1.0, share))
+    tower, share = (
+        Tower.from_config(read_json(model / "config.json")),
+        audit.image_use_tokens / training_tokens,
+    )
+    return ImageWork(tower, audit.images, audit.image_tokens, audit.most_image_tokens, share)
 
 
 def _inherit_held_out(spec: PrepareSpec, folder: JobFolder) -> tuple[list[int], list[Note]]:

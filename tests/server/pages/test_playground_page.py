@@ -5,6 +5,10 @@ import json
 import pytest
 from browsing import HOSTILE, finish_scripted, is_all_text, press
 from playwright.sync_api import expect
+from vision_models import data_url, swatch
+
+from tuneloft.data.images.decoding import data_url_bytes
+from tuneloft.data.images.store import ImageStore
 
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 
@@ -68,3 +72,40 @@ def test_a_checkpoint_is_asked_held_out_prompts_and_through_the_runs_template(pa
     expect(page.locator(".bubble.user").last).to_have_text('{"about": "a \\"b\\""} for Ada')
     page.get_by_label("Fill in the run's template").uncheck()
     expect(page.get_by_label("Message", exact=True)).to_be_visible()
+
+
+HAND_OVER = """async (field, [kind, type, bytes]) => {
+  const files = new DataTransfer();
+  files.items.add(new File([new Uint8Array(bytes)], `${kind}.file`, { type }));
+  const options = { bubbles: true, cancelable: true, dataTransfer: files, clipboardData: files };
+  field.dispatchEvent(new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options));
+}"""
+
+
+def test_dropped_pasted_and_held_out_images_reach_the_model_as_they_are(page, studio):
+    run, urls = finish_scripted(studio), [data_url(swatch(n)) for n in range(3)]
+    data = studio.home / "jobs" / run / "data"
+    mark = ImageStore(data / "images").add(data_url_bytes(urls[2])).mark
+    row = {"messages": [{"role": "user", "content": f"{mark}settings"}]}
+    (data / "held_out.jsonl").write_text(json.dumps(row))
+    page.goto(f"/playground?left=none&right={run}")
+    message = page.get_by_label("Message", exact=True)
+
+    def sent():
+        parts = asked_in(page, "right")["messages"][-1]["content"]
+        return [part["image_url"]["url"] for part in parts if "image_url" in part]
+
+    message.evaluate(HAND_OVER, ["drop", "application/pdf", [1]])
+    expect(page.locator("#trouble")).to_contain_text("drop.file cannot be read as a JPEG")
+    for count, (kind, url) in enumerate(zip(("drop", "paste"), urls, strict=False), start=1):
+        message.evaluate(HAND_OVER, [kind, "image/png", list(data_url_bytes(url))])
+        expect(page.locator("#attached img")).to_have_count(count)
+    message.fill("settings")
+    message.press("Enter")
+    assert sent() == urls[:2]
+    expect(page.locator("#right .bubble.user img")).to_have_count(2)
+    expect(page.locator("#attached img")).to_have_count(0)
+
+    press(page, "Clear")
+    page.get_by_role("button", name="Held-out image 1").click()
+    assert sent() == urls[2:]
