@@ -160,8 +160,8 @@ def _prepare(
     judged = Survey(mappers["evaluation"]) if _needs_survey_of_evaluation(mappers) else None
     draws = _draws(recipe, mappers, split, survey, judged, progress)
     has_images = survey.images or (judged and judged.images) or any(one.has_images for one in draws.values())
-    if has_images and (problem := why_blind(model_folder, recipe.model)):
-        raise InputError(problem)
+    if has_images and (blind := why_blind(model_folder, recipe.model)):
+        raise InputError(blind)
     data_has_reasoning = survey.has_reasoning or any(one.has_reasoning for one in draws.values())
 
     progress("Loading the tokenizer", 0, 0)

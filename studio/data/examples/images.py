@@ -68,7 +68,7 @@ class ImagePlacer:
         """Under the user's own templates, a column is taken for images only if some came with the table."""
         self._catalog: Catalog = catalog_of(table.path)
         self.is_off = (template or "").strip().lower() == NO_IMAGES
-        self.template = None
+        self.template, self._has_placed = None, False
         self.columns: list[str] = []
         if template and not self.is_off:
             self.template = Template("image", template, table.table.columns)
@@ -81,6 +81,14 @@ class ImagePlacer:
         if self.template:
             return "its template"
         return ", ".join(f'"{column}"' for column in self.columns) if self._catalog.marks else None
+
+    def notes(self) -> list[str]:
+        if self._has_placed or self.is_off or not (count := len(self._catalog.marks)):
+            return []
+        return [
+            f"The data came with {count:,} image{'s' * (count > 1)}, and no row uses one. To use them, give "
+            'a template that makes each file\'s name, such as `image: "{id}.jpg"`.'
+        ]
 
     def marks(self, row: Row) -> list[str]:
         """Of the images beside the row's text."""
@@ -161,7 +169,9 @@ class ImagePlacer:
             _fill(asking, marks)
         if images_of(turn for turn in turns if turn["role"] != "user"):
             raise BadRow("An image is in a turn that is not the user's. Move it to the user's turn.")
-        return bool([self._mark(image.mark, row) for image in images_of(asking)])
+        found = [self._mark(image.mark, row) for image in images_of(asking)]
+        self._has_placed |= bool(found)
+        return bool(found)
 
     def _mark(self, name: str, row: int, column: str = "") -> str:
         try:

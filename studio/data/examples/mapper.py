@@ -13,6 +13,7 @@ from ...errors import InputError
 from ...tasks import TASKS, TaskName, task_named
 from ..importing import import_file
 from ..table import Cells, Row, Skip, TableFolder, fold
+from .converters import LabelConverter
 from .images import NO_IMAGES, ONLY_SUPERVISED, ImagePlacer, UnusableImage, image_columns
 from .layouts import Layout, images_layout, prompts_layout, recognise
 from .mapping import Mapping, MappingError, Template, cell, list_columns, remarks_on_fields
@@ -95,7 +96,7 @@ class Mapper:
     def notes(self) -> list[str]:
         """What the user should know of the rows that were read so far, such as the columns left out."""
         fate = "not used, except by rewards of your own" if self._kind == "prompt" else "not used"
-        return self._usage.notes(self.table.table.columns, fate)
+        return self._images.notes() + self._usage.notes(self.table.table.columns, fate)
 
     def column_notes(self) -> list[str]:
         """Those of the notes that name the columns in `Example.unused`."""
@@ -204,6 +205,8 @@ class Mapper:
             turn for key in ("prompt", "chosen", "rejected", "messages") for turn in example.get(key, ())
         ]
         has_images = self._images.place(turns, images, row.number) if turns else bool(images)
+        if not has_images and isinstance(converter, LabelConverter) and "prompt" not in self._templates:
+            raise UnusableImage("It has no image, and no question of its own.")
         if has_images and self._kind != "conversation":
             raise BadRow(ONLY_SUPERVISED)
         # A pair says for itself which side is bad, and a prompt may have no answer to judge.

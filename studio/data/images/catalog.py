@@ -4,14 +4,16 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from urllib.parse import unquote
 
 from pydantic import BaseModel
 
+from ...errors import NotFoundError
 from .. import limits
-from .decoding import BadImage
+from .decoding import BadImage, measure
 from .marks import MARK, ImageRef, images_in
 from .store import IMAGES, ImageStore, image_id
 
@@ -146,11 +148,14 @@ class ImageWriter:
         limits.check_images(len(self.catalog.marks) + 1)
         self._bytes += len(content)
         limits.check_file_size(self._bytes)
-        image = self.store.add(content)
-        twin = next((other for other in self._neighbours if id in other), None)
-        if twin and twin.path(id).read_bytes() == content:
-            self.store.path(id).unlink()
-            self.store.take(id, twin)
+        image = ImageRef(id, *measure(content))
+        for other in (other for other in self._neighbours if id in other):
+            # That dataset may be deleted meanwhile.
+            with suppress(OSError, NotFoundError):
+                if other.path(id).read_bytes() == content:
+                    self.store.take(id, other)
+                    break
+        self.store.keep(id, content)
         return image.mark
 
     @cached_property

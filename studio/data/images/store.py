@@ -34,10 +34,13 @@ class ImageStore:
     def add(self, content: bytes) -> ImageRef:
         """Raises BadImage for one that cannot be used."""
         image = ImageRef(image_id(content), *measure(content))
-        if image.id not in self:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / image.id).write_bytes(content)
+        self.keep(image.id, content)
         return image
+
+    def keep(self, id: str, content: bytes) -> None:
+        if id not in self:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / id).write_bytes(content)
 
     def take(self, id: str, other: "ImageStore") -> None:
         """Where the disk allows, the two share one file."""

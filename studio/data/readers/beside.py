@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
 from ..images.references import IMAGE_FILE, references_in
@@ -46,4 +45,4 @@ def _inside(folder: Path, name: str) -> Path | None:
 
 
 def _member(name: str, path: Path) -> Member:
-    return Member(name, path.stat().st_size, partial(path.open, "rb"), path=path)
+    return Member(name, path.stat().st_size, lambda: path.open("rb"), path=path)

@@ -210,3 +210,10 @@ def test_the_sample_has_a_picture_of_its_own_in_every_row():
     shown = show(find_sample("sample:parts").path)
     assert (len(set(prompts(shown))), shown["skipped"]) == (240, [])
     assert {answer for _, answer in pairs(shown)} == {"Alder", "Birch", "Cedar", "Scrap"}
+
+
+def test_nothing_is_trained_without_its_image_in_silence(upload):
+    unnamed = upload({"rows.csv": "id,question,answer\ncat,Which?,Cat\n", **FILES})
+    assert any("2 images, and no row uses one" in note for note in unnamed["notes"])
+    labelled = upload({"rows.csv": "image,label\ncat.png,cat\n,dog\n", **FILES})
+    assert reasons(labelled) == ["It has no image, and no question of its own."]

@@ -1,12 +1,15 @@
 """Rows with images become the very ids that each family's processor gives."""
 
 import io
+import json
+import subprocess
+import sys
 
 import pytest
-from data_helpers import Prepared, assistant, exchange, user
+from data_helpers import Prepared, assistant, byte_model, exchange, user
 from pictures import data_url, mark, picture
 from PIL import Image
-from vision_models import CONFIGS, SEEING_FAMILIES, tiny_processor
+from vision_models import CONFIGS, SEEING_FAMILIES, TEMPLATE, tiny_processor
 
 from tuneloft.data.audit.report import view_row
 from tuneloft.data.images.marks import images_of
@@ -31,12 +34,14 @@ def asking(content, question="What is it?", answer="A square."):
 
 
 @pytest.fixture(scope="module")
-def model_of(smol, tmp_path_factory):
+def model_of(tmp_path_factory):
     from transformers import AutoConfig
+
+    letters = byte_model(tmp_path_factory.mktemp("letters") / "model", TEMPLATE)
 
     def build(family):
         if not (folder := tmp_path_factory.getbasetemp() / f"small-files-of-{family}").exists():
-            tiny_processor(family, smol).save_pretrained(folder)
+            tiny_processor(family, letters).save_pretrained(folder)
             AutoConfig.for_model(family, **CONFIGS[family]).save_pretrained(folder)
         return folder
 
@@ -91,6 +96,24 @@ def test_the_real_smolvlm_gets_its_own_ids_at_each_size(side, tokens, tmp_path):
     assert [prepared.train.images(index)[0].tokens for index in range(2)] == tokens
     assert prepared.audit.image_tokens == sum(tokens)
     assert prepared.trained_texts() == [" A square.<end_of_utterance>"] * 2
+
+
+WITHOUT_TORCH = """
+import json, pathlib, sys
+sys.modules["torch"] = None
+from transformers import AutoTokenizer
+from tuneloft.data.images.marks import ImageRef
+from tuneloft.data.images.sight import give_sight
+sights = [give_sight(AutoTokenizer.from_pretrained(one), pathlib.Path(one), 200) for one in sys.argv[1:]]
+print(json.dumps([sight.count(ImageRef("", 640, 480)) for sight in sights]))
+"""
+
+
+def test_tokens_are_counted_without_torch(model_of):
+    families = ["idefics3", "qwen3_vl", "gemma3", "gemma4", "mistral3"]
+    command = [sys.executable, "-c", WITHOUT_TORCH, *map(model_of, families)]
+    counts = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    assert counts == [(4 * 3 + 1) * 16, 7 * 5, 16, 19 * 14, 8 * 6]
 
 
 def test_a_row_is_never_cut_inside_an_image(model_of, tmp_path):
