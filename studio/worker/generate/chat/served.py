@@ -12,12 +12,13 @@ from llguidance import LLTokenizer
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ....data.examples.messages import BadRow
-from ....data.images.sight import SMALLEST_THAT_SEES, can_see, give_sight, sight_of
+from ....data.images.sight import can_see, give_sight, sight_of
 from ....data.tokens.chat_template import ChatTemplate
 from ....data.tokens.loading import load_tokenizer
 from ....data.tokens.reply_form import ReplyForm
 from ....errors import InputError
 from ....models.bases import base_folder, doubt_about
+from ....models.catalog import SMALLEST_THAT_SEES
 from ....models.snapshots import Found
 from ....protocol.manifest import Manifest
 from ....recipe import Precision, Recipe
@@ -83,7 +84,10 @@ class ServedModel:
         """A run that trained on images scales them as it did then, and others by their recipe's size."""
         if self.image_processor:
             return
-        folder, instead = self.weights.folder, f"Send text, or choose a model such as {SMALLEST_THAT_SEES}."
+        folder, instead = (
+            self.weights.folder,
+            f"Send text, or choose a model such as {SMALLEST_THAT_SEES.id}.",
+        )
         if not (self.template and ("vision_config" in vars(self._config))):
             raise InputError(f"{self.recipe.model} cannot take images. {instead}")
         if self.weights.outline()[1].config.model_type not in FAMILIES:
