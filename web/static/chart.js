@@ -139,7 +139,7 @@ export function lineChart(figure, { styles, tick, describe, lastStep }) {
       }),
       axis({
         size: 50,
-        space: 26,
+        space: box.matches(".tall") ? 40 : 24,
         values: (_, values) => values.map(tick),
         ...(logarithmic ? { splits: logSplits, filter: (_, splits) => splits } : {}),
       }),
