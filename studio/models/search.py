@@ -33,7 +33,7 @@ _WRITES_TEXT = re.compile(r"ForCausalLM|ForConditionalGeneration|LMHeadModel")
 
 
 @dataclass(frozen=True)
-class ListedModel:
+class ModelChoice:
     # As a recipe names it: a Hub id or a folder.
     id: str
     name: str
@@ -56,12 +56,12 @@ def is_path(words: str) -> bool:
     return words.startswith(("/", "./", "../", "~"))
 
 
-def known_models(folders: Iterable[str] = ()) -> list[ListedModel]:
+def known_models(folders: Iterable[str] = ()) -> list[ModelChoice]:
     """The suggested, then the others in the Hub's cache, then those of the folders that hold a model."""
     here = {model.id: model for model in _downloaded()}
     suggested = [
-        ListedModel(
-            **{name: getattr(one, name) for name in ListedModel.__annotations__ if name != "on_this_machine"},
+        ModelChoice(
+            **{name: getattr(one, name) for name in ModelChoice.__annotations__ if name != "on_this_machine"},
             on_this_machine=here.pop(one.id, None) is not None,
         )
         for one in MODELS
@@ -69,12 +69,12 @@ def known_models(folders: Iterable[str] = ()) -> list[ListedModel]:
     return [*suggested, *here.values(), *filter(None, (_in_folder(Path(name)) for name in folders))]
 
 
-def matching(models: Iterable[ListedModel], words: str) -> list[ListedModel]:
+def matching(models: Iterable[ModelChoice], words: str) -> list[ModelChoice]:
     wanted = words.casefold().split()
     return [one for one in models if all(word in f"{one.id} {one.name}".casefold() for word in wanted)]
 
 
-def in_folders(typed: str) -> list[ListedModel]:
+def in_folders(typed: str) -> list[ModelChoice]:
     """The model at a path, or those in the folders that its last part begins."""
     above, start = os.path.split(os.path.expanduser(typed))  # noqa: PTH111 (pathlib drops a last slash)
     with suppress(OSError, ValueError):
@@ -89,7 +89,7 @@ def in_folders(typed: str) -> list[ListedModel]:
     return []
 
 
-def on_the_hub(words: str, token: str | None) -> list[ListedModel]:
+def on_the_hub(words: str, token: str | None) -> list[ModelChoice]:
     """The most downloaded that the studio can train."""
     fields = ["config", "gated", "pipeline_tag", "safetensors"]
     query: dict[str, Any] = {"search": words, "sort": "downloads", "limit": HUB_ASKED, "expand": fields}
@@ -110,12 +110,12 @@ def on_the_hub(words: str, token: str | None) -> list[ListedModel]:
         ) from error
 
 
-def _from_the_hub(entry: dict[str, Any]) -> ListedModel | None:
+def _from_the_hub(entry: dict[str, Any]) -> ModelChoice | None:
     config = entry.get("config") or {}
     if not _writes_text(config):
         return None
     template = config.get("chat_template_jinja") or config.get("tokenizer_config", {}).get("chat_template")
-    return ListedModel(
+    return ModelChoice(
         entry["id"],
         entry["id"].rpartition("/")[2],
         parameters=(entry.get("safetensors") or {}).get("total"),
@@ -125,7 +125,7 @@ def _from_the_hub(entry: dict[str, Any]) -> ListedModel | None:
     )
 
 
-def _downloaded() -> Iterator[ListedModel]:
+def _downloaded() -> Iterator[ModelChoice]:
     for repository in sorted(Path(constants.HF_HUB_CACHE).glob("models--*")):
         with suppress(OSError):
             commit = (repository / "refs" / "main").read_text().strip()
@@ -134,7 +134,7 @@ def _downloaded() -> Iterator[ListedModel]:
                 yield replace(model, id=id, name=id.rpartition("/")[2])
 
 
-def _in_folder(folder: Path) -> ListedModel | None:
+def _in_folder(folder: Path) -> ModelChoice | None:
     """None unless it holds a whole model that writes text."""
     try:
         config, index = _json_in(folder, "config.json"), _json_in(folder, "model.safetensors.index.json")
@@ -154,7 +154,7 @@ def _in_folder(folder: Path) -> ListedModel | None:
         return None
     if not (weights := count_weights(folder)):
         return None
-    return ListedModel(
+    return ModelChoice(
         str(folder),
         folder.name,
         parameters=weights,

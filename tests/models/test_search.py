@@ -108,4 +108,4 @@ def test_the_hub_is_searched_and_its_silence_is_said(monkeypatch):
 )
 def test_a_model_is_said_to_fit_by_its_size(kind, gib, parameters, said):
     device = Device(kind=kind, name="", total_bytes=gib * 2**30, free_bytes=0)
-    assert fit_of(search.ListedModel("a/b", "b", parameters=parameters), device)[0] == said
+    assert fit_of(search.ModelChoice("a/b", "b", parameters=parameters), device)[0] == said

@@ -86,7 +86,7 @@ _SIZE_IN_A_NAME = re.compile(r"-(\d+(?:\.\d+)?)([bm])\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Starter:
+class GoalExample:
     """A sample brings data. A preset is a whole recipe."""
 
     goal: str
@@ -99,14 +99,14 @@ class Starter:
         return isinstance(self.source, Preset)
 
 
-def starters(device: Device) -> list[Starter]:
+def starters(device: Device) -> list[GoalExample]:
     on_cpu = "Needs a GPU" if device.kind == "cpu" else None
-    found = [Starter(_goal_of(sample), sample, on_cpu if sample.rewards else None) for sample in SAMPLES]
+    found = [GoalExample(_goal_of(sample), sample, on_cpu if sample.rewards else None) for sample in SAMPLES]
     for preset in PRESETS.values():
         sample = find_sample(preset.recipe.dataset)
         if sample is None or sample.title != preset.title:
             goal = "rewards" if preset.recipe.rewards else _goal_of(sample)
-            found.append(Starter(goal, preset, _obstacle_to(preset, device)))
+            found.append(GoalExample(goal, preset, _obstacle_to(preset, device)))
     return found
 
 

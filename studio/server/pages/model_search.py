@@ -11,7 +11,7 @@ from ...hardware.device import Device
 from ...models import search
 from ...models.catalog import suggest_model, suggest_model_that_sees
 from ...models.hub_address import hub_address
-from ...models.search import ListedModel
+from ...models.search import ModelChoice
 from ...service import runs
 from ...store.database import Store
 from ..dependencies import TheStore
@@ -27,7 +27,7 @@ RUNS_LOOKED_AT = 100
 SHORTEST_HUB_SEARCH, LONGEST_HUB_SEARCH = 2, 200
 
 
-def fit_of(model: ListedModel, device: Device) -> tuple[str, str] | None:
+def fit_of(model: ModelChoice, device: Device) -> tuple[str, str] | None:
     """In words, with the style of its badge."""
     if not model.parameters:
         return None
@@ -65,7 +65,7 @@ def model_list(store: Store, chosen: str, typed: str = "", for_images: bool = Fa
     known = search.known_models(sorted(folders))
     found = search.in_folders(words) if search.is_path(words) else search.matching(known, words)
     found = [one for one in found if one.takes_images or words or not for_images]
-    kept = next((one for one in known if one.id == chosen), ListedModel(chosen, chosen.rpartition("/")[2]))
+    kept = next((one for one in known if one.id == chosen), ModelChoice(chosen, chosen.rpartition("/")[2]))
     asks_hub = SHORTEST_HUB_SEARCH <= len(words) <= LONGEST_HUB_SEARCH and not search.is_path(words)
     return {
         "models": found,

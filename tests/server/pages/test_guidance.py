@@ -121,9 +121,7 @@ def test_roles_show_a_recognised_layout_and_keep_the_words_around_a_column(studi
 
 @pytest.mark.parametrize("goal", [goal for goal in GOALS if "." in goal.file], ids=lambda goal: goal.key)
 def test_the_file_that_a_goal_shows_can_be_trained_on(studio, goal):
-    content = goal.lines.replace("\n", "") if goal.file.endswith(".jsonl") else goal.lines
-
-    data = begin(studio, goal.file, content + "\n")
+    data = begin(studio, goal.file, goal.lines + "\n")
 
     assert data.all("//*[@id='preview']//dd[contains(@class, 'assistant')]") and not data.text(
         "//*[@class='problem']"

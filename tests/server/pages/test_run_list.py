@@ -116,5 +116,8 @@ def test_a_running_run_shows_the_gpu_that_it_holds(client, runs, monkeypatch):
     shown = Tab.at(client, f"/runs/{runs['busy']}").text("//*[@id='devices']")
 
     assert shown.startswith("Ours ")
-    assert shown.partition("programs ")[2] == "Load93% VRAM60.0 GiB of 80.0 GiB Temperature71 °C Power612 W of 700 W"
+    assert (
+        shown.partition("programs ")[2]
+        == "Load93% VRAM60.0 GiB of 80.0 GiB Temperature71 °C Power612 W of 700 W"
+    )
     assert not Tab.at(client, f"/runs/{runs['good']}").text("//*[@id='devices']")
