@@ -200,7 +200,7 @@ MOVED: dict[str, str] = {
     "server.exports_api": "server.api.exports",
     "server.machine_api": "server.api.machine",
     "server.openai_api": "server.api.v1.chat",
-    "server.openai_api:Model": "server.api.v1.models:ListedModel",
+    "server.openai_api:Model": "server.api.v1.models:OpenAIModel",
     "server.openai_api:Replies": "server.api.v1.exchange:Replies",
     "server.openai_api:Result": "server.api.v1.exchange:Result",
     "server.openai_api:StreamOptions": "server.api.v1.requests:StreamOptions",

@@ -28,7 +28,7 @@ OPENING = 200
 _FIELD = re.compile(r"""\{(\s*\w[^{}\n"']*)\}""")
 
 
-class Starter(BaseModel):
+class HeldOutExample(BaseModel):
     # Up to the first answer.
     messages: list[Message]
     tools: list[Any] = []
@@ -37,7 +37,7 @@ class Starter(BaseModel):
 
 
 class Starters(BaseModel):
-    prompts: list[Starter]
+    prompts: list[HeldOutExample]
     # Of the first row that offers any.
     tools: list[Any]
     # What the system and prompt templates name. Empty where a plain message says as much.
@@ -102,12 +102,12 @@ def _held_out(data: Path) -> Iterator[dict[str, Any]]:
             yield from map(json.loads, lines)
 
 
-def _starter(example: dict[str, Any]) -> Starter:
+def _starter(example: dict[str, Any]) -> HeldOutExample:
     if text := example.get("text"):
-        return Starter(messages=[{"role": "user", "content": text[: min(OPENING, len(text) // 2 + 1)]}])
+        return HeldOutExample(messages=[{"role": "user", "content": text[: min(OPENING, len(text) // 2 + 1)]}])
     messages = example.get("messages") or [*example.get("prompt", ()), *example.get("chosen", ())]
     end = next((place for place, one in enumerate(messages) if place and is_answer(one)), len(messages))
     expected = messages[end] if end < len(messages) and example.get("label", True) else None
     if answer := example.get("answer"):
         expected = {"role": "assistant", "content": answer}
-    return Starter(messages=messages[:end], tools=example.get("tools") or [], expected=expected)
+    return HeldOutExample(messages=messages[:end], tools=example.get("tools") or [], expected=expected)

@@ -42,11 +42,14 @@ function callCard(name, values) {
 class Answer {
   text = element("p", "typed bubble assistant");
   status = element("p", "typed muted small", "Waiting");
+  // Until the model has written something.
+  progress = Object.assign(document.createElement("progress"), { ariaLabel: "Waiting for the model" });
   #thought = null;
   #calls = [];
 
   show(reply) {
     if (reply.kind === "note") return this.status.before(element("p", "typed notice small", reply.text));
+    if (reply.kind !== "status") this.progress.remove();
     if (reply.kind === "reasoning") this.#reasoning().append(reply.text);
     if (reply.kind === "text") this.#append(reply.text);
     if (reply.kind === "call") {
@@ -125,7 +128,7 @@ export class ChatPane {
   async ask({ turns, system, expected }, { remember, request, signal }) {
     const messages = [...(system ? [{ role: "system", content: system }] : []), ...(remember ? this.#messages : []), ...turns];
     const answer = new Answer();
-    this.#log.append(...turns.map(bubble), answer.status);
+    this.#log.append(...turns.map(bubble), answer.status, answer.progress);
     this.#log.scrollTop = this.#log.scrollHeight;
     this.#log.ariaBusy = "true";
     let failed = false;
@@ -138,6 +141,7 @@ export class ChatPane {
       if (failed) answer.status.className = "typed notice error small";
     }
     this.#log.ariaBusy = "false";
+    answer.progress.remove();
     if (expected && !failed) this.#showExpected(expected, answer.status);
     if (!answer.message) return !failed;
     this.#messages.push(...turns, answer.message);

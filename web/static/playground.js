@@ -103,7 +103,7 @@ function showChoice() {
 
 function countTools() {
   const count = jsonIn("tools")?.length;
-  byId("tool-count").textContent = count ? `${count} tool${count === 1 ? "" : "s"} on offer` : "";
+  Object.assign(byId("tool-count"), { hidden: !count, textContent: `${count} tool${count === 1 ? "" : "s"} on offer` });
 }
 
 form.addEventListener("submit", (event) => {

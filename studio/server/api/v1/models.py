@@ -12,7 +12,7 @@ from ...dependencies import TheStore
 router = APIRouter()
 
 
-class ListedModel(BaseModel):
+class OpenAIModel(BaseModel):
     id: str
     object: Literal["model"] = "model"
     created: int
@@ -27,11 +27,11 @@ def list_models(store: TheStore) -> dict[str, Any]:
     for run in runs:
         names = [run.name, run.id] if counts[run.name] == 1 else [run.id]
         ids = names * run.is_finished + [f"{names[0]}@{step}" for step in run.checkpoints]
-        models += [ListedModel(id=id, created=int(run.created_at.timestamp())) for id in ids]
+        models += [OpenAIModel(id=id, created=int(run.created_at.timestamp())) for id in ids]
     return {"object": "list", "data": models}
 
 
 @router.get("/models/{model:path}")
-def get_model(store: TheStore, model: str) -> ListedModel:
+def get_model(store: TheStore, model: str) -> OpenAIModel:
     run, _ = playground.find_model(store, model)
-    return ListedModel(id=model, created=int(run.created_at.timestamp()))
+    return OpenAIModel(id=model, created=int(run.created_at.timestamp()))
