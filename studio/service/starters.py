@@ -104,7 +104,9 @@ def _held_out(data: Path) -> Iterator[dict[str, Any]]:
 
 def _starter(example: dict[str, Any]) -> HeldOutExample:
     if text := example.get("text"):
-        return HeldOutExample(messages=[{"role": "user", "content": text[: min(OPENING, len(text) // 2 + 1)]}])
+        return HeldOutExample(
+            messages=[{"role": "user", "content": text[: min(OPENING, len(text) // 2 + 1)]}]
+        )
     messages = example.get("messages") or [*example.get("prompt", ()), *example.get("chosen", ())]
     end = next((place for place, one in enumerate(messages) if place and is_answer(one)), len(messages))
     expected = messages[end] if end < len(messages) and example.get("label", True) else None

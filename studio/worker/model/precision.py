@@ -12,6 +12,13 @@ from ..distributed import ranks
 DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
+def native_precision() -> Precision:
+    """For a model that has no run to say what it was trained in."""
+    if not torch.cuda.is_available():
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
 @contextmanager
 def inference(model: Any, dtype: torch.dtype) -> Iterator[None]:
     """For passes that leave a model in training as they found it."""

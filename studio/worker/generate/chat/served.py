@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import llguidance.hf
-import torch
 from llguidance import LLTokenizer
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
@@ -21,7 +20,8 @@ from ....models.bases import base_folder, doubt_about
 from ....models.catalog import SMALLEST_THAT_SEES
 from ....models.snapshots import Found
 from ....protocol.manifest import Manifest
-from ....recipe import Precision, Recipe
+from ....recipe import Recipe
+from ...model.precision import native_precision
 from ...model.weights import Weights
 from ...vision.families import FAMILIES
 from ...vision.source import load_image_processor
@@ -55,7 +55,7 @@ class ServedModel:
     def untrained(cls, found: Found) -> Self:
         snapshot = found.snapshot
         recipe = Recipe.model_validate({"model": snapshot.name, "dataset": "none"})
-        weights = Weights(snapshot.path, _native_precision(), frozenset(), trust_remote_code=False)
+        weights = Weights(snapshot.path, native_precision(), frozenset(), trust_remote_code=False)
         return cls(recipe, load_tokenizer(snapshot.path, recipe), weights, snapshot.weight_bytes)
 
     def on_the_cpu(self) -> Self:
@@ -159,9 +159,3 @@ class ServedModel:
     def special_tokens(self) -> dict[str, int]:
         added = self.tokenizer.get_added_vocab().items()
         return {text: id for text, id in added if self.vocabulary.is_special_token(id)}
-
-
-def _native_precision() -> Precision:
-    if not torch.cuda.is_available():
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

@@ -131,19 +131,22 @@ class ChatSession:
             news = []
 
     def _load(self, model: ServedModel) -> Iterator[Round]:
-        """Another caller of the same model may do it between a status and the work."""
-        loaded = self._loaded
-        if model.weights != loaded.weights:
+        """Between a status and the work, another caller of the same model may do it, or fail at it."""
+        if model.weights != self._loaded.weights:
             yield [_status(f"Loading {model.recipe.model}")]
-        if model.weights != loaded.weights:
+            self._load_weights(model)
+        if model.adapter not in (None, self._loaded.adapter):
+            yield [_status("Putting the adapter on")]
+            self._load_weights(model)
+        if model.fitting != self._fitted:
+            self._fit(model)
+
+    def _load_weights(self, model: ServedModel) -> None:
+        if model.weights != self._loaded.weights:
             model.confirm_base()
             self._drop()
             self._check_room(model)
-            loaded.load(model.weights)
-        if model.adapter not in (None, loaded.adapter):
-            yield [_status("Putting the adapter on")]
-        if model.fitting != self._fitted:
-            self._fit(model)
+            self._loaded.load(model.weights)
 
     def _fit(self, model: ServedModel) -> None:
         loaded = self._loaded
