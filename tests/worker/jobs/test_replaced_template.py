@@ -30,11 +30,12 @@ def prompt_and_stop(folder):
 
 
 def chat_prompt(result):
-    from tuneloft.worker.generate import chat
+    from tuneloft.worker.generate.chat.prompts import prompts_for
+    from tuneloft.worker.generate.chat.served import ServedModel
 
-    manifest, tokenizer = chat._read_result(result)
-    ids, _ = chat._prompt_for(Question(source=result, tuned=True, messages=ASKED), manifest, tokenizer)
-    return tokenizer.decode(ids)
+    model = ServedModel.of_run(result, tuned=True)
+    [prompt] = prompts_for(Question(source=result, tuned=True, messages=ASKED), model)
+    return model.tokenizer.decode(prompt.ids)
 
 
 @pytest.mark.parametrize("format", ["adapter", "merged"])
