@@ -34,8 +34,30 @@ SETTINGS = {
 OWN_METRICS = {"dpo": ["reward_margin"], "grpo": ["reward", "kl", "completion_length"]}
 
 
+def draw_as_0_1_0_did():
+    """From one stream for the whole batch. With the same answers, GRPO's arithmetic can be compared."""
+    import torch
+
+    from tuneloft.worker.generate import drawing, sampler
+
+    requests_for, draw, chance = sampler.requests_for, drawing.Drawing.__call__, torch.Generator()
+
+    def seeded(prompts, max_tokens, sampling):
+        chance.manual_seed(sampling.seed)
+        return requests_for(prompts, max_tokens, sampling)
+
+    def from_the_stream(self, logits):
+        drawn, factors = draw(self, logits), self._settings[:, :1]
+        if factors[0] != drawing.GREEDY_FACTOR:
+            drawn[:, :1] = torch.multinomial((logits * factors).softmax(1), 1, generator=chance)
+        return drawn
+
+    sampler.requests_for, drawing.Drawing.__call__ = seeded, from_the_stream
+
+
 def figures_of(task, folder):
-    job = Job(folder, MODEL, task=task, **COMMON | SETTINGS[task]).train()
+    job = Job(folder, MODEL, task=task, **COMMON | SETTINGS[task])
+    job = job.train(draw_as_0_1_0_did) if task == "grpo" else job.train()
     names = ["loss", "grad_norm", "learning_rate", "tokens", *OWN_METRICS.get(task, [])]
     measure = "reward" if task == "grpo" else "loss"
     return {
