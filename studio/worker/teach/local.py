@@ -17,7 +17,6 @@ from ...models.snapshots import download_weights, find_model
 from ...protocol.chat import fixed_text
 from ...protocol.manifest import Manifest
 from ...protocol.specs import GenerateSpec, Progress
-from ...recipe import Precision
 from ..generate.generator import Generator, Sampling, stop_ids_of
 from ..generate.json_grammar import JsonGrammar
 from ..generate.requests import GenerationRequest
@@ -25,7 +24,7 @@ from ..generate.rollouts import text_of
 from ..generate.scheduler import BatchScheduler, context_of
 from ..model.inference import InferenceModel, Weights
 from ..model.memory import out_of_memory_means, retry_with_less
-from ..model.precision import DTYPES
+from ..model.precision import DTYPES, native_precision
 from .interface import Drop, Topic
 from .journal import Journal, JournalEntry, Key
 
@@ -151,7 +150,7 @@ class LocalWriter:
         self._read_tokenizer(found.snapshot.path, trust_remote_code=False)
         download_weights(found, self._progress)
         self._progress(f"Loading {self._spec.teacher}", 0, 0)
-        loaded.load(Weights(found.snapshot.path, _precision(), frozenset(), trust_remote_code=False))
+        loaded.load(Weights(found.snapshot.path, native_precision(), frozenset(), trust_remote_code=False))
         return [self._tokenizer.convert_tokens_to_ids(self._template.stop)]
 
     def _read_tokenizer(self, folder: Path, trust_remote_code: bool) -> None:
@@ -192,9 +191,3 @@ class LocalWriter:
             JournalEntry(row=key[0], sample=key[1], reply=reply, asked_at=asked_at, seconds=seconds)
         )
         return key
-
-
-def _precision() -> Precision:
-    if not torch.cuda.is_available():
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
