@@ -82,7 +82,7 @@ def _add_processor(folder, family):
 
 
 @contextmanager
-def _rewriting(folder, quantisation=None):
+def rewriting(folder, quantisation=None):
     from safetensors.torch import load_file, save_file
 
     weights = load_file(folder / "model.safetensors")
@@ -97,7 +97,7 @@ def _rewriting(folder, quantisation=None):
 def make_loud_gemma(folder, tokenizer_folder):
     """As in the real ones, a few channels of the residual grow past fp16's largest number."""
     make_model(folder, tokenizer_folder, "gemma3_text")
-    with _rewriting(folder) as weights:
+    with rewriting(folder) as weights:
         for name, weight in weights.items():
             if ".post_" in name:
                 weight += 2000
@@ -110,7 +110,7 @@ def _projections(weights):
 
 
 def _store_the_tied_head(folder):
-    with _rewriting(folder) as weights:
+    with rewriting(folder) as weights:
         weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
 
 
@@ -119,7 +119,7 @@ def _store_experts_in_mxfp4(folder):
     import torch
 
     whole = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-    with _rewriting(folder, {"quant_method": "mxfp4", "modules_to_not_convert": whole}) as weights:
+    with rewriting(folder, {"quant_method": "mxfp4", "modules_to_not_convert": whole}) as weights:
         for name in [
             name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
         ]:
@@ -136,7 +136,7 @@ def _store_in_fp8(folder, in_blocks=True):
     block = [FP8_BLOCK, FP8_BLOCK] if in_blocks else None
     scheme = "dynamic" if in_blocks else "static"
     config = {"quant_method": "fp8", "weight_block_size": block, "activation_scheme": scheme}
-    with _rewriting(folder, config) as weights:
+    with rewriting(folder, config) as weights:
         for name in _projections(weights):
             weight = weights[name].float()
             tiles = weight.unflatten(1, (-1, FP8_BLOCK)).unflatten(0, (-1, FP8_BLOCK))
@@ -152,7 +152,7 @@ def _store_in_nf4(folder):
     from transformers import BitsAndBytesConfig
 
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    with _rewriting(folder, config.to_dict()) as weights:
+    with rewriting(folder, config.to_dict()) as weights:
         for name in _projections(weights):
             weights[name], state = quantize_4bit(weights[name], quant_type="nf4", compress_statistics=True)
             weights |= {f"{name}.{part}": one.clone() for part, one in state.as_dict(packed=True).items()}

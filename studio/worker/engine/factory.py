@@ -51,7 +51,7 @@ class EngineFactory:
         is_fused = self._model.config.get_text_config().model_type in FUSED_FAMILIES
         self._in_triton = is_fused and self._plan.device.kind != "cpu" and not execution.compile
         self._why_unshared: str | None = None
-        self._image_error = 0.0
+        self._image_error, self._from_pixels = 0.0, self._recipe.train_vision
         # The plan has said so, but a run that is started from the command line shows no plan.
         for note in self._plan.notes:
             if note.fix == {"fp8": False}:
@@ -99,6 +99,13 @@ class EngineFactory:
 
     def stock(self, limits: MemoryLimits) -> tuple[Engine, str]:
         trainer: Any = self._trainer
+        if self._images and not self._from_pixels:
+            row = self._shortest_row_with_images()
+            if failure := _attempt(lambda: image_check.check_features(self._model, self._dtype, row))[1]:
+                self._from_pixels = True
+                self._warn(
+                    f"Training reads each image again at every use. With its kept features, {failure}."
+                )
         engine = PaddedEngine(
             self._model,
             self._dtype,
@@ -107,7 +114,7 @@ class EngineFactory:
             self._temperature,
             trainer.stock_training_step,
             trainer.loss_scale,
-            self._recipe.train_vision,
+            self._from_pixels,
         )
         self._rehearse(engine, limits)
         reasons = (choice.reason for choice in self._plan.choices if choice.setting == "engine")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..model.precision import inference
 from ..vision.families import core_of
-from ..vision.forward import through_the_tower
+from ..vision.forward import position_inputs, through_features, through_the_tower
 from .check import LOGIT_TOLERANCE, adapters_in_play, fixed_routing, token_errors
 from .interface import TokenRow, UnsuitableError
 from .packed import image_attention
@@ -25,16 +25,38 @@ def check_images(engine: PackedEngine, model: Any, dtype: torch.dtype, row: Toke
 
     A wrong position or mask hardly moves a loss. The plain backward pass of so long a row might not fit.
     """
-    first, last = row.images[0].span, row.images[-1].span
-    row = row._replace(ids=row.ids[: last.end + TOKENS_AFTER], mask=row.mask[: last.end + TOKENS_AFTER])
+    row = _cut_after_its_images(row)
     # So that the row does not start where the batch does.
     text = row.without_images().ids[: budget - len(row.ids)][:TOKENS_AFTER]
     before = [TokenRow(text, np.ones(len(text), bool))] if len(text) else []
-    ids = torch.tensor(row.ids.astype(np.int64), device=model.device)[None]
     with adapters_in_play(model), fixed_routing(model, dtype):
-        with inference(model, dtype), through_the_tower(model, ids, row.images) as inputs:
-            expected = core_of(model)(input_ids=ids, use_cache=False, **inputs).last_hidden_state[0]
-        errors = token_errors(engine.hidden_states([*before, row])[-1], expected)
+        return _compare(engine.hidden_states([*before, row])[-1], model, dtype, row)
+
+
+def check_features(model: Any, dtype: torch.dtype, row: TokenRow) -> float:
+    """The same for the stock path, where features go into the model's own forward pass."""
+    row = _cut_after_its_images(row)
+    ids, positions = _ids_of(row, model), position_inputs(model, len(row.ids), [row.images])
+    with fixed_routing(model, dtype):
+        with inference(model, dtype), through_features(model, dtype, ids, row.images) as inputs:
+            found = core_of(model)(input_ids=ids, use_cache=False, **inputs, **positions).last_hidden_state[0]
+        return _compare(found, model, dtype, row)
+
+
+def _cut_after_its_images(row: TokenRow) -> TokenRow:
+    end = row.images[-1].span.end + TOKENS_AFTER
+    return row._replace(ids=row.ids[:end], mask=row.mask[:end])
+
+
+def _ids_of(row: TokenRow, model: Any) -> Tensor:
+    return torch.tensor(row.ids.astype(np.int64), device=model.device)[None]
+
+
+def _compare(found: Tensor, model: Any, dtype: torch.dtype, row: TokenRow) -> float:
+    ids, first, last = _ids_of(row, model), row.images[0].span, row.images[-1].span
+    with inference(model, dtype), through_the_tower(model, ids, row.images) as inputs:
+        expected = core_of(model)(input_ids=ids, use_cache=False, **inputs).last_hidden_state[0]
+    errors = token_errors(found, expected)
     parts = {"in": errors[first.start : last.end], "after": errors[last.end :]}
     for where, part in parts.items():
         if len(part) and not (error := part.median()) < 2 * LOGIT_TOLERANCE[dtype]:

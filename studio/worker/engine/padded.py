@@ -34,13 +34,13 @@ class PaddedEngine:
         temperature: float = 1.0,
         training_step: Callable[[Batch, Tensor], Tensor] | None = None,
         loss_scale: Callable[[], Tensor] | None = None,
-        trains_tower: bool = False,
+        from_pixels: bool = False,
     ) -> None:
         """Without `training_step` and `loss_scale`, it only scores rows."""
         self._model, self._dtype, self._budget = model, dtype, limits.token_budget
         self._pad_token_id, self._temperature = pad_token_id, temperature
         self._training_step, self._loss_scale = training_step, loss_scale
-        self.computed_tokens, self._trains_tower = 0, trains_tower
+        self.computed_tokens, self._from_pixels = 0, from_pixels
         if limits.checkpointed_layers:
             model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
             # Only a model that Unsloth has loaded has this.
@@ -86,7 +86,7 @@ class PaddedEngine:
     @contextmanager
     def _seeing(self, ids: Tensor, rows: Sequence[TokenRow]) -> Iterator[Batch]:
         model, images = self._model, [image for row in rows for image in row.images]
-        if self._trains_tower:
+        if self._from_pixels:
             with through_the_tower(model, ids, images) as inputs:
                 yield inputs
             return

@@ -64,6 +64,7 @@ class GgufExport:
         converter = (sys.executable, "-m", "tuneloft.worker.export.converter", self.tools.converter)
         self._run("Converting to GGUF", *converter, merged, *options)
         if self.projector:
+            gguf_images.fit_the_processor(merged)
             options = ["--mmproj", "--outtype=f16", f"--outfile={self.projector}", options[-1]]
             self._run("Converting the vision tower", *converter, merged, *options)
         shutil.rmtree(merged)

@@ -1,4 +1,4 @@
-"""Runs a GGUF with its projector on rows with images. llama.cpp scales and frames images in its own way."""
+"""A GGUF's projector, and its check on rows with images. llama.cpp scales and frames those its own way."""
 
 import base64
 import io
@@ -9,6 +9,7 @@ import numpy as np
 
 from ...data.images.sight import sight_of
 from ...data.images.store import IMAGES, ImageStore
+from ...files import editing
 from ...protocol.manifest import SURE, ImageProbe, Manifest
 from ...protocol.results import Check
 from .comparison import WITH_IMAGES
@@ -19,23 +20,32 @@ MARKER = "<__media__>"
 POSITIONS = 8
 
 
+def fit_the_processor(merged: Path) -> None:
+    """llama.cpp cuts SmolVLM's images into tiles whatever the processor says, unless the size is 0."""
+    for path in merged.glob("*processor_config.json"):
+        with editing(path) as settings:
+            images = settings.get("image_processor", settings)
+            if images.get("do_image_splitting") is False:
+                images["size"] = {"longest_edge": 0}
+
+
 def check_images(server: LlamaServer, manifest: Manifest, tokenizer: Any, source: Path) -> list[Check]:
-    """Where the trained model is sure of a token of its answer, the GGUF must favour it too."""
+    """Where the trained model is sure of a token of its answer, the GGUF must write it too."""
     if not manifest.image_probes:
         return []
-    store, stop, agreed = ImageStore(source / IMAGES), manifest.stop_token_ids[0], []
+    store, agreed = ImageStore(source / IMAGES), []
     for probe in manifest.image_probes:
         files = [_encoded(store, image.id) for image in probe.images]
         for back in range(min(POSITIONS, len(probe.candidates)), 0, -1):
             candidates, trained = probe.candidates[-back], probe.trained[-back]
             prompt = {"prompt_string": _text(probe, back, tokenizer), "multimodal_data": files}
-            tokens = list(dict.fromkeys(candidates))
-            favourite = tokens[np.argmax(server.logits(prompt, tokens, stop))]
-            if max(trained) > SURE:
-                agreed.append(favourite == candidates[np.argmax(trained)])
+            favourite = candidates[np.argmax(trained)]
+            # The server cannot write a part of a character.
+            if max(trained) > SURE and "\ufffd" not in tokenizer.decode([*probe.ids[:-back], favourite]):
+                agreed.append(server.write(prompt, 1) == [favourite])
     theirs, ours = server.length_of(prompt), len(probe.ids) - 1
     detail = (
-        f"It favours {sum(agreed)} of the {len(agreed)} tokens that the trained model is sure of."
+        f"It writes {sum(agreed)} of the {len(agreed)} tokens that the trained model is sure of."
         if agreed
         else "It reads images. The trained model is not yet sure of any token to compare on the rows tried."
     )

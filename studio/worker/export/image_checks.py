@@ -1,5 +1,6 @@
 """Checks an adapter or a merged model on rows with images, through the export's own processor."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ from transformers import AutoTokenizer
 
 from ...data.images.sight import sight_of
 from ...data.images.store import IMAGES, ImageStore
-from ...protocol.manifest import Manifest
+from ...protocol.manifest import SURE, Manifest
 from ...protocol.results import Check
 from ..model import image_probes
 from ..vision.source import ImageSource, load_image_processor
 from .comparison import WITH_IMAGES, compare
+
+UNLIKELY = math.log(0.2)
 
 
 def check_images(
@@ -31,7 +34,11 @@ def check_images(
     trained, base = (np.concatenate([getattr(one, side) for one in probes]) for side in ("trained", "base"))
     matches, differs = compare(exported, trained, base, routing_gap=manifest.routing_gap)
     detail = f"{matches.detail} {differs.detail}"
-    return [processor, Check(name=WITH_IMAGES, passed=matches.passed and differs.passed, detail=detail)]
+    # Few of an answer's tokens turn on the image, and a mean would hide them.
+    if lost := (exported[trained > SURE] < UNLIKELY).any():
+        detail += " But it finds a token unlikely that the trained model is sure of."
+    passed = matches.passed and differs.passed and not lost
+    return [processor, Check(name=WITH_IMAGES, passed=passed, detail=detail)]
 
 
 def _check_processor(manifest: Manifest, source: Path, export: Path) -> Check:

@@ -47,7 +47,7 @@ class LlamaServer:
     def prompt_for(self, messages: list[Message], **more: Any) -> str:
         return str(self._post("/apply-template", messages=messages, **more)["prompt"])
 
-    def logits(self, ids: Prompt, candidates: list[int], stop: int) -> list[float]:
+    def logits(self, ids: list[int], candidates: list[int], stop: int) -> list[float]:
         """The candidates' logits for the next token, all shifted by one unknown amount.
 
         The server lists only its likeliest tokens, so a bias lifts these above the rest. It also insists on
@@ -77,7 +77,7 @@ class LlamaServer:
             self._complete(ids, n_predict=within, temperature=0, logit_bias=bias)["stop_type"] == "eos"
         )
 
-    def write(self, ids: list[int], most: int) -> list[int]:
+    def write(self, ids: Prompt, most: int) -> list[int]:
         return list(self._complete(ids, n_predict=most, temperature=0, return_tokens=True)["tokens"])
 
     def length_of(self, prompt: Prompt) -> int:

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from export_tools import llama_cpp_folder, run_job
+from tiny_models import rewriting
 from vision_models import data_url, swatch, swatch_rows, write_vision_model
 from worker_jobs import CLOSE, Job, evaluate, in_one_process, in_process
 
@@ -18,7 +19,14 @@ LEARNING = {"max_steps": 30, "batch_size": 8, "learning_rate": 0.02, "warmup": 0
 
 @pytest.fixture(scope="module")
 def model(tiny_model, tmp_path_factory):
-    return in_one_process(write_vision_model, "idefics3", tmp_path_factory.mktemp("sees"), tiny_model)
+    return in_one_process(_write_model, tmp_path_factory.mktemp("sees"), tiny_model)
+
+
+def _write_model(folder, tokenizer_folder):
+    with rewriting(write_vision_model("idefics3", folder, tokenizer_folder)) as weights:
+        # Or no adapter could make it sure of a token.
+        weights["model.text_model.norm.weight"] *= 3
+    return folder
 
 
 def train(folder, model, **settings):
@@ -42,6 +50,7 @@ def test_the_stock_path_with_little_disk_takes_the_same_steps(trained, model, tm
     job = train(tmp_path, model, **LEARNING | {"max_steps": 3}, engine="stock", image_cache_gb=2e-5)
 
     assert job.curve() == pytest.approx(trained.curve()[:3], rel=CLOSE)
+    assert "again at every use" not in job.notes
     assert {"image_cache_gb": 1} in [note.fix for note in job.prepared.plan.notes]
 
 
