@@ -10,6 +10,7 @@ from typing import Any
 from unsloth import FastVisionModel  # isort: skip (it patches transformers, so it comes first)
 
 import torch
+from datasets import Dataset
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 from unsloth_zoo.vision_utils import UnslothVisionDataCollator
@@ -115,7 +116,7 @@ def main(folder: JobFolder) -> None:
         model=model,
         processing_class=processor,
         data_collator=collator,
-        train_dataset=conversations(Path(recipe.dataset)),
+        train_dataset=Dataset.from_list(conversations(Path(recipe.dataset))),
         callbacks=[reporter],
         args=arguments,
     ).train()
