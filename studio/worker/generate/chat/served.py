@@ -84,10 +84,8 @@ class ServedModel:
         """A run that trained on images scales them as it did then, and others by their recipe's size."""
         if self.image_processor:
             return
-        folder, instead = (
-            self.weights.folder,
-            f"Send text, or choose a model such as {SMALLEST_THAT_SEES.id}.",
-        )
+        folder = self.weights.folder
+        instead = f"Send text, or choose a model such as {SMALLEST_THAT_SEES.id}."
         if not (self.template and ("vision_config" in vars(self._config))):
             raise InputError(f"{self.recipe.model} cannot take images. {instead}")
         if self.weights.outline()[1].config.model_type not in FAMILIES:
