@@ -60,13 +60,13 @@ def search_runs(
         return [ListedRun(run, _curve(session, run), _score(verdict)) for run, verdict in found]
 
 
-def count_runs(store: Store, words: str = "") -> Counter[StatusFilter]:
+def count_runs(store: Store, words: str = "") -> Counter[str]:
     """How many each filter leaves."""
     query = select(Run.status, func.count()).where(*_matching(words)).group_by(Run.status)
-    counts: Counter[StatusFilter] = Counter()
+    counts: Counter[str] = Counter()
     with store.read() as session:
         for status, count in session.exec(query):
-            counts.update({"": count, "active" if status in ACTIVE else status.value: count})
+            counts.update({"": count, "active" if status in ACTIVE else str(status): count})
     return counts
 
 

@@ -77,10 +77,13 @@ def test_the_hub_is_searched_and_its_silence_is_said(monkeypatch):
 
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
+            # The client asks for other things too, and would keep a wrong answer in the user's cache.
+            if urlsplit(self.path).path != "/api/models":
+                return self.send_error(404)
             asked.append((parse_qs(urlsplit(self.path).query)["search"], self.headers["Authorization"]))
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(json.dumps(entries).encode())
+            return self.wfile.write(json.dumps(entries).encode())
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with on_loopback(Hub) as address:

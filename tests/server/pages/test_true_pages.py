@@ -184,7 +184,7 @@ def test_what_rounds_to_zero_has_no_minus_sign():
 def test_one_control_offers_each_quantisation_and_sends_the_chosen_one(studio, run):
     page = Tab.at(studio.client, f"/runs/{run}")
     assert page.all("//*[@id='gguf']//input/@value") == list(get_args(Quantisation))
-    assert page.value("chosen") == "Q8_0"
+    assert page.all("//*[@id='gguf']//input[@checked]/@value") == ["Q8_0"]
 
     refused = studio.client.post(page.all("//*[@id='gguf']/form/@hx-post")[0], data={"chosen": "Q9"})
 
