@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Draws the sample `parts`: `scripts/draw-parts [FILE.zip] [--count N] [--seed S]`.
+"""Draws the sample `parts`: `scripts/draw_parts.py [FILE.zip] [--count N] [--seed S]`.
 
 A red part is scrap, and the others are sorted by shape. No model can know the bins' names beforehand.
 """
