@@ -118,7 +118,11 @@ def test_an_export_that_fails_its_check_writes_nothing(remote, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_an_interrupt_stops_the_run_and_it_resumes(local, capsys):
+def test_an_interrupt_stops_the_run_and_it_resumes(local, capsys, request):
+    # A shell starts its background jobs with this signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt():
         wait_until(lambda: (runs := local.runs()) and runs[0].details.step == 2)
         wait_until(lambda: "Step 2/6, loss 0.5000" in "".join(drawn.append(capsys.readouterr().err) or drawn))

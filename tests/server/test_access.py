@@ -54,7 +54,13 @@ def test_the_chat_key_opens_only_chat(studio, visitor, routes, monkeypatch):
         path for method, path in routes if visitor.request(method, path, headers=headers).status_code != 401
     }
 
-    assert let_in == {"/api/health", "/v1/models", "/v1/models/{model}", "/v1/chat/completions"}
+    assert let_in == {
+        "/api/health",
+        "/v1/models",
+        "/v1/models/{model}",
+        "/v1/chat/completions",
+        "/v1/completions",
+    }
     assert send_as_typed(studio, "GET", "/v1/../api/runs", headers)[0] == 404
 
 

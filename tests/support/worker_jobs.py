@@ -175,7 +175,7 @@ def _run(folder, specs, sabotage):
 
     worker.configure_libraries()
     # Scoring goes without Unsloth, whose patches on a GPU would reach all that the process does later.
-    if specs[0].kind != "evaluate":
+    if all(spec.kind != "evaluate" for spec in specs):
         import tuneloft.worker.jobs.train  # noqa: F401
 
     if sabotage:
@@ -245,13 +245,13 @@ def _export(source, base, format, out, damage):
     return verifying.verify(source, base, out)
 
 
-def _in_step(number, action):
-    """Act once, after the engine has done that step's work."""
+def _in_step(number, action, times=1):
+    """Act after the engine has done that step's work."""
     from tuneloft.worker.distributed.data_parallel import DataParallelEngine
     from tuneloft.worker.engine.packed.engine import PackedEngine
     from tuneloft.worker.engine.padded import PaddedEngine
 
-    pending = [action]
+    pending = [action] * times
     # On a GPU, an engine's own first step is a rehearsal.
     for engine_class in (DataParallelEngine,) if number == 1 else (PackedEngine, PaddedEngine):
 
@@ -288,6 +288,7 @@ def _on_rank_1(sabotage):
 
 stop_at_step_2 = partial(_in_step, 2, _stop)
 run_out_of_memory_at_step_2 = partial(_in_step, 2, _run_out_of_memory)
+always_run_out_of_memory_at_step_2 = partial(_in_step, 2, _run_out_of_memory, times=100)
 diverge_at_step_3 = partial(_in_step, 3, _diverge)
 stop_at_step_1 = partial(_in_step, 1, _stop)
 stop_rank_1_at_step_2 = partial(_on_rank_1, stop_at_step_2)

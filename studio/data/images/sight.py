@@ -19,6 +19,7 @@ from ...models.catalog import SMALLEST_THAT_SEES
 from ...models.formats import read_json
 from ..examples.messages import BadRow
 from .marks import ImageRef
+from .spans import ImageSpan
 
 # Where a saved tokenizer's config holds its `Sight`.
 SIGHT = "tuneloft_images"
@@ -27,23 +28,6 @@ _THOSE_THAT_SEE = (
 )
 _PROCESSOR, _IMAGE_PROCESSOR = "processor_config.json", "preprocessor_config.json"
 Settings = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class ImageSpan:
-    """Where an image lies in a row: from its first soft token to just past its last."""
-
-    id: str
-    width: int
-    height: int
-    start: int
-    end: int
-    # The soft tokens, whose embeddings the image's features replace. Others may part its rows or tiles.
-    tokens: int
-
-    @property
-    def mark(self) -> str:
-        return ImageRef(self.id, self.width, self.height).mark
 
 
 @dataclass(frozen=True)

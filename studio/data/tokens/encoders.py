@@ -13,7 +13,7 @@ from ..audit.report import FindingKind
 from ..examples.mapper import Example
 from ..examples.messages import BadRow, Message, as_context, is_answer
 from ..images.marks import images_of
-from ..images.sight import ImageSpan
+from ..images.spans import ImageSpan
 from .chat_template import ChatTemplate, Turn
 from .codec import Codec, is_long
 from .pieces import Part, is_in, pieces_of

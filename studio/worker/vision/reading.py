@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...data.images.sight import ImageSpan
+from ...data.images.spans import ImageSpan
 from ...data.images.store import IMAGES, ImageStore
 from ...planning.plan import Note
 from ...protocol.job_folder import JobFolder

@@ -14,8 +14,8 @@ from tuneloft.errors import InputError
 
 ROWS = 20
 SPICE = ["", "two words", "line\n\nbreak", 'a "quote"', "it's", "back\\slash", "{braces}", "鶴 é 🍑", "a < b"]
-# They print only content that is a list of parts, as a picture's is.
-FOR_PICTURES = re.compile("idefics3|llava_next|smolvlm")
+# It fails on a plain question and answer.
+FOR_PICTURES = re.compile("llava_next")
 HARMLESS = {"split", "duplicate"}
 
 

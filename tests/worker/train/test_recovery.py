@@ -82,7 +82,9 @@ def test_a_card_with_less_memory_than_was_planned_for_changes_no_loss(tmp_path, 
 def test_running_out_of_memory_with_nothing_left_to_give_names_the_fix(tmp_path, tiny_model):
     job = Job(tmp_path, tiny_model, token_budget=8, checkpointed_layers=2)
 
-    assert "QLoRA or a lower max_length" in job.train(worker_jobs.run_out_of_memory_at_step_2).ending
+    job.train(worker_jobs.always_run_out_of_memory_at_step_2)
+
+    assert "QLoRA or a lower max_length" in job.ending
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_good_checkpoints(tmp_path, tiny_model):
