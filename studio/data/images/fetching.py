@@ -5,8 +5,10 @@ import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from urllib.request import getproxies
 
 import httpx
 
@@ -29,12 +31,9 @@ def fetch_images(earlier: TableFolder, path: Path, allow_private: bool, progress
     catalog = catalog_of(earlier.path)
     addresses = unfetched_addresses(earlier, catalog)
     limits.check_images(len(catalog.marks) + len(addresses))
-    hooks = {"request": [] if allow_private else [_refuse_private]}
     with (
         new_folder(path) as folder,
-        httpx.Client(
-            timeout=SECONDS_EACH, follow_redirects=True, max_redirects=5, event_hooks=hooks
-        ) as client,
+        _client(allow_private) as client,
         ThreadPoolExecutor(_AT_ONCE) as pool,
     ):
         images = ImageWriter(folder, catalog, ImageStore(earlier.path / IMAGES))
@@ -78,8 +77,48 @@ def _get(client: httpx.Client, address: str) -> bytes | BadImage:
     return bytes(content)
 
 
-def _refuse_private(request: httpx.Request) -> None:
-    """Also for each redirect."""
-    found = socket.getaddrinfo(request.url.host, None)
-    if not all(ipaddress.ip_address(address[0]).is_global for *_, address in found):
+def _client(allow_private: bool) -> httpx.Client:
+    client = partial(httpx.Client, timeout=SECONDS_EACH, follow_redirects=True, max_redirects=5)
+    if allow_private:
+        return client()
+    if getproxies().keys() & {"http", "https", "all"}:
+        # A proxy looks each name up for itself, so the name can only be checked beforehand.
+        return client(event_hooks={"request": [_public_addresses]})
+    return client(transport=_PublicTransport())
+
+
+class _PublicTransport(httpx.HTTPTransport):
+    """Connects to the address that was checked. Looked up again, the name could give a private one."""
+
+    def __init__(self) -> None:
+        # Connections are pooled by address, and one name's certificate says nothing of another's.
+        super().__init__(limits=httpx.Limits(max_keepalive_connections=0))
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        *others, last = _public_addresses(request)
+        for address in others:
+            with suppress(httpx.ConnectError, httpx.ConnectTimeout):
+                return super().handle_request(_sent_to(address, request))
+        return super().handle_request(_sent_to(last, request))
+
+
+def _sent_to(address: str, request: httpx.Request) -> httpx.Request:
+    """Its Host header and the certificate's check keep the name."""
+    return httpx.Request(
+        request.method,
+        request.url.copy_with(host=address),
+        headers=request.headers,
+        extensions={**request.extensions, "sni_hostname": request.url.raw_host.decode()},
+    )
+
+
+def _public_addresses(request: httpx.Request) -> list[str]:
+    found = socket.getaddrinfo(request.url.raw_host.decode(), None, type=socket.SOCK_STREAM)
+    addresses = [str(address[0]) for *_, address in found]
+    if not all(map(_is_public, addresses)):
         raise BadImage("is on this machine or a private network. Allow private hosts to fetch it.")
+    return addresses
+
+
+def _is_public(address: str) -> bool:
+    return ipaddress.ip_address(address).is_global
