@@ -3,6 +3,8 @@ from dataclasses import replace
 import pytest
 from test_planner import work
 
+from tuneloft.data.images.spans import ImageSpan
+from tuneloft.data.tokens.token_file import TokenFile, TokenWriter
 from tuneloft.errors import InputError
 from tuneloft.models.towers import Tower
 from tuneloft.planning.images import ImageWork
@@ -44,3 +46,18 @@ def test_what_cannot_be_done_with_images_or_without_them_is_refused():
         make_plan(work("h100", train_vision=True))
     with pytest.raises(InputError, match="Images need the whole model"):
         plan_for(processes=2, parallelism="fsdp")
+
+
+@pytest.mark.parametrize(("pictures", "shared"), [(1, 356), (200, 100)])
+def test_rows_share_their_start_only_up_to_an_image_that_differs(pictures, shared, tmp_path):
+    """Every image has the same tokens. Here 100 come before it, and 30 of a row's own after it."""
+    with TokenWriter(tmp_path) as writer:
+        for row in range(200):
+            ids = [*range(100), *[500] * 256, *[1000 + row] * 30]
+            writer.add(ids, [True] * len(ids), [ImageSpan(f"{row % pictures:032x}", 9, 9, 100, 356, 256)])
+    tokens, usual = TokenFile(tmp_path), work("h100", batch_size=8, max_steps=12)
+    images = ImageWork(Tower.from_config(QWEN), pictures, pictures * 256, most_tokens=256, share=256 / 386)
+
+    plan = make_plan(replace(usual, tokens=tokens, lengths=tokens.lengths, images=images))
+
+    assert plan.execution.saved_share == pytest.approx(7 * shared / (8 * 386))
