@@ -40,7 +40,7 @@ class Found:
 
 
 def find_model(name: str, revision: str | None = None) -> Found:
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for `~nobody`)
     if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return Found(_snapshot_in(folder.resolve(), name, None))
     if name.lower().endswith(".gguf") and os.path.isfile(folder):  # noqa: PTH113

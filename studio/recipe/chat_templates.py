@@ -1,6 +1,7 @@
 """What a recipe's `chat_template` may be: a known name, a .jinja file, or a template's own text."""
 
 import difflib
+import os
 import re
 from functools import cache
 from importlib.util import find_spec
@@ -48,7 +49,7 @@ def is_template_text(setting: str) -> bool:
 
 def template_file(setting: str | None) -> Path | None:
     if setting and not is_template_text(setting) and setting.strip().lower().endswith((".jinja", ".j2")):
-        return Path(setting.strip()).expanduser()
+        return Path(os.path.expanduser(setting.strip()))  # noqa: PTH111 (pathlib's raises for `~nobody`)
     return None
 
 

@@ -1,8 +1,6 @@
 """What to make from a source, and who writes it: the settings of `data generate`, its route and its form."""
 
-import difflib
 import json
-import os
 from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
@@ -15,7 +13,7 @@ from ..endpoints import Endpoint, checked_url
 from .parsing import explain
 from .reward import Reward
 from .schema import RecipeError
-from .yaml_files import read_settings
+from .yaml_files import locate, read_settings
 
 QUESTIONS_PROMPT = """\
 Write {count} different questions that the passage below answers, each with its answer.
@@ -146,6 +144,11 @@ class GenerationSettings(BaseModel):
     def _blank_is_unset(cls, values: object) -> object:
         return _given(values)
 
+    @field_validator("make", "keep", mode="before")
+    @classmethod
+    def _in_any_case(cls, choice: object) -> object:
+        return choice.lower() if isinstance(choice, str) else choice
+
     @field_validator("questions_prompt")
     @classmethod
     def _has_the_passage(cls, prompt: str) -> str:
@@ -192,19 +195,11 @@ def parse_generation(values: Mapping[str, Any]) -> GenerationSettings:
 
 
 def _explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
-    field, *inside = [part for part in mistake["loc"] if isinstance(part, str)] or ["settings"]
-    owner: type[BaseModel] = (Teacher if field == "teacher" else Reward) if inside else GenerationSettings
-    name, known = inside[-1] if inside else field, owner.model_fields
-    if mistake["type"] == "extra_forbidden" and "key" in name.lower():
+    field, problem = explain(mistake, GenerationSettings)
+    if mistake["type"] == "extra_forbidden" and "key" in (name := str(mistake["loc"][-1])).lower():
         problem = "A key does not go here. Save it in the studio, or set TEACHER_API_KEY."
-    elif mistake["type"] == "extra_forbidden":
-        near = difflib.get_close_matches(name.lower(), list(known), n=1)
-        problem = "There is no such setting. " + (f"Did you mean {near[0]}?" if near else "Remove it.")
-    elif mistake["type"] == "missing":
-        problem = f"This is required. {known[name].description or ''}".strip()
-    else:
-        return explain(mistake)
-    return field, f"{name}: {problem}" if inside else problem
+        return field, problem if name == field else f"{name}: {problem}"
+    return field, problem
 
 
 def _conflicts(settings: GenerationSettings) -> dict[str, str]:
@@ -239,17 +234,12 @@ for _kind in ("bool", "timestamp"):
 
 
 def read_generation(path: Path) -> GenerationSettings:
-    """Paths are looked for beside the file, then in the working directory."""
-
-    def find(name: str) -> str:
-        places = (folder / os.path.expanduser(name) for folder in (path.parent, Path.cwd()))  # noqa: PTH111
-        # Path.exists raises for a name that is too long.
-        return next((str(place.resolve()) for place in places if os.path.exists(place)), name)  # noqa: PTH110
-
     values = read_settings(path, needs="`source: ...`, `make: ...` and `teacher: ...`")
     if isinstance(values.get("json_schema"), dict):
         # Other values stay text until their field gives them a type. A schema's have no field.
         values["json_schema"] = yaml.load(path.read_bytes(), _SchemaLoader)["json_schema"]
     settings = parse_generation(values)
-    teacher = settings.teacher if settings.teacher.url else Teacher(model=find(settings.teacher.model))
-    return settings.model_copy(update={"source": find(settings.source), "teacher": teacher})
+    teacher = (
+        settings.teacher if settings.teacher.url else Teacher(model=locate(settings.teacher.model, path))
+    )
+    return settings.model_copy(update={"source": locate(settings.source, path), "teacher": teacher})

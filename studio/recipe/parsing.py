@@ -3,13 +3,10 @@
 import difflib
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from .cluster import Cluster
-from .mix import MixedDataset
-from .reward import Reward
 from .schema import Recipe, RecipeError
 
 _PLAIN_WORDS = {
@@ -20,12 +17,6 @@ _PLAIN_WORDS = {
     "model_type": "Give each entry with its keys, as in {key: value, other_key: value}.",
     "list_type": "Give a list, as in [first, second].",
 }
-_NESTED: dict[str, type[BaseModel]] = {
-    "cluster": Cluster,
-    "rewards": Reward,
-    "graders": Reward,
-    "mix": MixedDataset,
-}
 
 
 def parse_recipe(values: Mapping[str, Any]) -> Recipe:
@@ -35,11 +26,11 @@ def parse_recipe(values: Mapping[str, Any]) -> Recipe:
         raise RecipeError(dict(map(explain, error.errors()))) from None
 
 
-def explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
+def explain(mistake: Mapping[str, Any], settings: type[BaseModel] = Recipe) -> tuple[str, str]:
     """The setting that one of pydantic's errors is in, and the problem in plain words."""
     field, *inside = [part for part in mistake["loc"] if isinstance(part, str)] or ["recipe"]
     name = inside[-1] if inside else field
-    known = (_NESTED.get(field, Recipe) if inside else Recipe).model_fields
+    known = (_model_of(field, settings) if inside else settings).model_fields
     if mistake["type"] == "extra_forbidden":
         near = difflib.get_close_matches(re.sub(r"[ -]", "_", name.lower()), list(known), n=1)
         problem = "There is no such setting. " + (f"Did you mean {near[0]}?" if near else "Remove it.")
@@ -52,3 +43,10 @@ def explain(mistake: Mapping[str, Any]) -> tuple[str, str]:
     else:
         problem = _PLAIN_WORDS.get(mistake["type"], mistake["msg"].removeprefix("Value error, ") + ".")
     return field, (f"{name}: {problem}" if inside else problem).strip()
+
+
+def _model_of(field: str, settings: type[BaseModel]) -> type[BaseModel]:
+    """The one that a field holds: by itself, in a list or perhaps."""
+    annotation = settings.model_fields[field].annotation if field in settings.model_fields else None
+    kinds = (annotation, *get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)), settings)

@@ -50,16 +50,20 @@ def read_settings(path: Path, needs: str = "`model: ...` and `dataset: ...`") ->
     return values
 
 
+def locate(name: str, settings_file: Path) -> str:
+    """A path is looked for beside the file, then in the working directory. Any other name stays."""
+    # pathlib's own raise for `~nobody`, and for a name that is too long.
+    typed = os.path.expanduser(name)  # noqa: PTH111
+    places = (folder / typed for folder in (settings_file.parent, Path.cwd()))
+    return next((str(place.resolve()) for place in places if os.path.exists(place)), name)  # noqa: PTH110
+
+
 def locate_files(recipe: Recipe, path: Path) -> Recipe:
-    """Paths in a recipe are looked for beside its file, then in the working directory."""
-
-    def find(name: str) -> str:
-        places = (folder / Path(name).expanduser() for folder in (path.parent, Path.cwd()))
-        return next((str(place.resolve()) for place in places if place.exists()), name)
-
-    fields = ("model", "dataset", "eval_dataset")
-    located: dict[str, Any] = {field: find(name) for field in fields if (name := getattr(recipe, field))}
-    located["mix"] = [entry.model_copy(update={"dataset": find(entry.dataset)}) for entry in recipe.mix]
+    names = {field: getattr(recipe, field) for field in ("model", "dataset", "eval_dataset")}
+    located: dict[str, Any] = {field: locate(name, path) for field, name in names.items() if name}
+    located["mix"] = [
+        entry.model_copy(update={"dataset": locate(entry.dataset, path)}) for entry in recipe.mix
+    ]
     if file := template_file(recipe.chat_template):
         is_beside = os.path.exists(path.parent / file)  # noqa: PTH110 (Path.exists raises for a long name)
         located["chat_template"] = str((path.parent / file if is_beside else file).absolute())

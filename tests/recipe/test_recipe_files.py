@@ -3,8 +3,11 @@
 import pytest
 
 from tuneloft.errors import InputError
+from tuneloft.models.snapshots import find_model
 from tuneloft.recipe import parse_recipe
-from tuneloft.recipe.yaml_files import read_settings
+from tuneloft.recipe.chat_templates import pin_template
+from tuneloft.recipe.generation import read_generation
+from tuneloft.recipe.yaml_files import locate_files, read_settings
 
 
 @pytest.fixture
@@ -75,3 +78,26 @@ def test_a_saved_recipe_reads_back_the_same(recipe, tmp_path):
 def test_a_mistake_is_named(lines, message, recipe):
     with pytest.raises(InputError, match=message):
         recipe(lines)
+
+
+@pytest.mark.parametrize("name", ["~models/small", "x" * 300])
+def test_a_path_that_cannot_exist_is_kept_and_then_refused_in_words(name, tmp_path):
+    given = parse_recipe({"model": name, "dataset": name, "chat_template": f"{name}.jinja"})
+    located = locate_files(given, tmp_path / "r.yaml")
+
+    assert (located.model, located.dataset) == (name, name)
+    with pytest.raises(InputError, match="There is no folder"):
+        find_model(located.model)
+    with pytest.raises(InputError, match="Check the path"):
+        pin_template(located)
+
+
+def test_a_generations_file_is_read_as_a_recipes_is(tmp_path):
+    (tmp_path / "rows.csv").touch()
+    (file := tmp_path / "spec.yaml").write_text("source: rows.csv\nmake: Answers\nteacher: big\n")
+    settings = read_generation(file)
+    assert (settings.source, settings.make) == (str(tmp_path / "rows.csv"), "answers")
+
+    file.write_text("source: rows.csv\nmake: answers\nteacher: {modle: big}\nMax Rows: 3\n")
+    with pytest.raises(InputError, match=r"(?s)teacher: modle: .*Did you mean model.*Did you mean max_rows"):
+        read_generation(file)

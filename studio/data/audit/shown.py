@@ -89,7 +89,7 @@ def _prepare(recipe: Recipe, table: Path, cache: Path) -> Path:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     disable_progress_bars()
-    model = Path(recipe.model).expanduser()
+    model = Path(os.path.expanduser(recipe.model))  # noqa: PTH111 (pathlib's raises for `~nobody`)
     try:
         if not os.path.isfile(model / "tokenizer.json"):  # noqa: PTH113 (Path.is_file raises for a long name)
             model = find_model(recipe.model).snapshot.path
