@@ -19,7 +19,18 @@ from . import joining, limits
 from .images.catalog import ImageWriter
 from .images.references import IMAGE_FILE
 from .passages import DOCUMENTS, Block, passages, prose_blocks
-from .readers import beside, delimited, folders, json_rows, parquet, pdf, prose, web_page, word, workbook
+from .readers import (
+    delimited,
+    folders,
+    json_rows,
+    local_images,
+    parquet,
+    pdf,
+    prose,
+    web_page,
+    word,
+    workbook,
+)
 from .readers.decoding import open_text
 from .readers.hub import HubSplit
 from .readers.hub_selection import HubSelection
@@ -63,14 +74,14 @@ def import_file(file: Path, table: Path, progress: Progress = no_progress, is_lo
 
 def with_its_images(file: Path) -> list[folders.Member]:
     """A table of this machine, and the images in or beneath its folder that it names. Empty if none."""
-    if not beside.may_name_images(file):
+    if not local_images.may_name_images(file):
         return []
     try:
         with (
             tempfile.TemporaryDirectory(prefix="tuneloft-") as scratch,
             _open_rows(file, Path(scratch), [], no_progress, None) as (_, rows),
         ):
-            return beside.members(file, (row for row in rows if isinstance(row, Row)))
+            return local_images.members(file, (row for row in rows if isinstance(row, Row)))
     except InputError:
         # The import says what is wrong with it.
         return []

@@ -98,7 +98,13 @@ def join(
     others = [file.name for file in files if file.problem == folders.NOT_READ]
     if _are_labelled(pictures, parts):
         pictures = _for_training(pictures, problems)
-        rows = image_files.labelled_rows(pictures, name, notes)
+        try:
+            rows = image_files.labelled_rows(pictures, name, notes)
+        except InputError as error:
+            # The table that was to say it may be among these.
+            raise InputError(
+                " ".join([str(error), *(LEFT_OUT + one for one in problems[:_NAMES_SHOWN])])
+            ) from None
         _store(pictures, scratch, images, notes, progress)
         if others := others + [part.name for part in parts]:
             problems.append(f"{_listed(others)}, since this is a set of images.")

@@ -72,25 +72,25 @@ class Catalog(BaseModel):
         raise BadImage("is not in the upload. Add it, or correct its name.")
 
     def _candidates(self, name: str, folder: str) -> list[str]:
-        alike = self._by_file_name.get(_folded(posixpath.basename(name)), [])
+        alike = self._by_file_name.get(fold_path(posixpath.basename(name)), [])
         if _ABSOLUTE.match(name):
             # As it was where the rows were written. A file's name alone would prove too little.
-            return [path for path in alike if "/" in path and _folded(name).endswith("/" + _folded(path))]
+            return [path for path in alike if "/" in path and fold_path(name).endswith("/" + fold_path(path))]
         for start in (folder, ""):
-            wanted = _folded(posixpath.normpath(posixpath.join(start, name)))
-            if found := [path for path in alike if _folded(path) == wanted]:
+            wanted = fold_path(posixpath.normpath(posixpath.join(start, name)))
+            if found := [path for path in alike if fold_path(path) == wanted]:
                 return found
         # train/metadata.csv never means an image in test/.
         within = folder + "/" if folder in self._holders else ""
-        ending = "/" + _folded(posixpath.normpath(name))
-        return [path for path in alike if path.startswith(within) and _folded(path).endswith(ending)]
+        ending = "/" + fold_path(posixpath.normpath(name))
+        return [path for path in alike if path.startswith(within) and fold_path(path).endswith(ending)]
 
     @cached_property
     def _by_file_name(self) -> dict[str, list[str]]:
         paths = defaultdict(list)
         for path in (*self.names, *self.problems):
             if not WEB_ADDRESS.match(path):
-                paths[_folded(posixpath.basename(path))].append(path)
+                paths[fold_path(posixpath.basename(path))].append(path)
         return paths
 
     @cached_property
@@ -100,7 +100,7 @@ class Catalog(BaseModel):
         return {folder for folder in folders if any(path.startswith(folder + "/") for path in self.names)}
 
 
-def _folded(path: str) -> str:
+def fold_path(path: str) -> str:
     """Windows ignores case, and macOS takes accents apart."""
     return unicodedata.normalize("NFC", path).casefold()
 

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from ..table import Row
 
 # Those that are not read are listed too, so that a row which names one is told why.
-IMAGE_FILE = re.compile(r"\.(jpe?g|jfif|png|webp|tiff?|hei[cf]|avif|gif|bmp)\Z", re.IGNORECASE)
+IMAGE_SUFFIX = r"\.(jpe?g|jfif|png|webp|tiff?|hei[cf]|avif|gif|bmp)"
+IMAGE_FILE = re.compile(rf"{IMAGE_SUFFIX}\Z", re.IGNORECASE)
 # A column, or a key in a turn.
 IMAGE_KEY = re.compile(
     r"(input_?)?(image|img|photo|picture)s?([ _-]?(url|path|file|filename|name)s?)?([ _-]?\d+)?",

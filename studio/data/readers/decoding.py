@@ -1,10 +1,11 @@
 """Bytes become text, and text becomes lines of bounded length."""
 
+import codecs
 import io
 import re
 from collections.abc import Iterator
 from itertools import islice
-from typing import BinaryIO, TextIO
+from typing import BinaryIO, TextIO, cast
 
 import chardet
 
@@ -13,6 +14,9 @@ from .. import limits
 _BLOCK = 2**16
 # These show in the bytes, or in a byte order mark. Any other encoding is a guess.
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
+# `surrogateescape` takes no byte under 128, such as half of a wide character.
+_BREAKING = "tuneloft.broken_character"
+codecs.register_error(_BREAKING, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 class _Text(io.TextIOWrapper):
@@ -42,7 +46,7 @@ def open_text(stream: BinaryIO, notes: list[str]) -> TextIO | None:
             f"The text was read as {encoding}{shown and f', as in “{shown}”'}. "
             "If letters look wrong, save the file as UTF-8."
         )
-    return _Text(stream, encoding, errors="surrogateescape")
+    return _Text(stream, encoding, errors=_BREAKING)
 
 
 def _evidence(stream: BinaryIO) -> bytes:

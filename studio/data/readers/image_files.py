@@ -4,11 +4,12 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from urllib.parse import unquote
 
 from ...errors import InputError
 from ...protocol.specs import Progress
 from .. import limits
-from ..images.catalog import ImageWriter
+from ..images.catalog import ImageWriter, fold_path
 from ..images.decoding import too_many_bytes
 from ..images.references import references_in
 from ..table import Row, TableFolder
@@ -44,7 +45,8 @@ def are_meant_for(tables: Iterable[TableFolder], files: list[Member]) -> bool:
 
 
 def _stem(name: str) -> str:
-    return posixpath.splitext(posixpath.basename(name.strip().replace("\\", "/")))[0].casefold()
+    path = fold_path(unquote(name).strip().replace("\\", "/"))
+    return posixpath.splitext(posixpath.basename(path))[0]
 
 
 def labels_of(files: list[Member]) -> dict[str, str]:

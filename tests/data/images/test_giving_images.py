@@ -183,6 +183,31 @@ def test_a_local_table_takes_the_images_beneath_its_folder_and_no_others(tmp_pat
     assert import_file(file, tmp_path / "uploaded").images == 0
 
 
+@pytest.mark.parametrize(
+    ("named", "saved"),
+    [
+        ("pics/caf\u00e9.png", "pics/cafe\u0301.png"),
+        ("Pics\\CAT.PNG", "pics/cat.png"),
+        ("pics/a%20cat.png", "pics/a cat.png"),
+        ("pics/cat.png ", "pics/cat.png"),
+        ("pics/cat.jfif", "pics/cat.jfif"),
+    ],
+)
+def test_a_local_table_may_spell_a_name_as_an_upload_may(named, saved, tmp_path, upload):
+    rows = f"image,question,answer\n{named},Which?,Cat\n"
+    file = save(tmp_path, "rows.csv", rows)
+    (file.parent / "pics").mkdir()
+    (file.parent / saved).write_bytes(CAT)
+    assert prompts(show(file)) == prompts(upload({"rows.csv": rows, saved: CAT})) == [f"{A}Which?"]
+
+
+def test_a_table_that_cannot_be_read_is_named_when_its_images_are_refused(upload):
+    with pytest.raises(
+        InputError, match=r"nothing that says what to answer.*rows\.csv.*only names its columns"
+    ):
+        upload({"rows.csv": "image,question,answer\n", **FILES})
+
+
 def test_an_image_is_stored_once_across_names_datasets_and_versions(tmp_path):
     files = {"cat/1.png": CAT, "cat/again.png": CAT, "dog/1.jpg": DOG}
     first = import_file(save(tmp_path, "a.zip", zipped(files)), tmp_path / "tables" / "first")

@@ -8,7 +8,7 @@ import zipfile
 
 import openpyxl
 import pytest
-from data_helpers import table_of
+from data_helpers import exchange, save, show, table_of
 
 from tuneloft.data import limits
 from tuneloft.data.table import fold
@@ -160,3 +160,11 @@ def test_half_a_million_columns_are_refused_without_looking_at_each(name, tmp_pa
     with pytest.raises(InputError, match="over 2,000 columns"):
         table_of(tmp_path, content, name)
     assert fold.cache_info().misses - before < 10_000
+
+
+def test_utf_16_that_is_cut_off_inside_a_character_loses_only_its_last_row(tmp_path):
+    content = "question,answer\nWhere?,Here\nWhen?,Later".encode("utf-16")[:-1]
+    shown = show(save(tmp_path, "rows.csv", content))
+
+    assert shown["examples"] == [exchange("Where?", "Here")]
+    assert [(skip["row"], "broken character" in skip["reason"]) for skip in shown["skipped"]] == [(3, True)]
