@@ -164,8 +164,7 @@ def _rebuild(
             losses = {table for table in tables if not _copy_table(old, new, table)} - {"alembic_version"}
             if not new.execute("SELECT * FROM alembic_version").fetchall():
                 new.execute("INSERT INTO alembic_version VALUES (?)", [known_revisions()[-1]])
-            for table in {table for table, *_ in new.execute("PRAGMA foreign_key_check").fetchall()}:
-                new.execute(f'DELETE FROM "{table}" WHERE run_id NOT IN (SELECT id FROM run)')
+            _drop_orphans(new, tables)
             new.execute("UPDATE run SET adapter_stored = 0")
             new.commit()
         store = Store(scratch)
@@ -195,6 +194,14 @@ def _copy_table(old: DamagedDatabase, new: sqlite3.Connection, table: str) -> bo
         if not (row and new.execute(f'INSERT OR IGNORE INTO "{table}" VALUES ({marks})', row).rowcount):
             is_whole = False
     return is_whole
+
+
+def _drop_orphans(new: sqlite3.Connection, tables: list[str]) -> None:
+    """Rows that belong to a run or a dataset that is lost."""
+    for table in tables:
+        links = new.execute('SELECT "from", "table", "to" FROM pragma_foreign_key_list(?)', [table])
+        for column, owner, key in links.fetchall():
+            new.execute(f'DELETE FROM "{table}" WHERE "{column}" NOT IN (SELECT "{key}" FROM "{owner}")')
 
 
 def _drop_unreadable(store: Store) -> set[str]:

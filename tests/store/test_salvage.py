@@ -139,6 +139,17 @@ def test_no_page_that_is_lost_gives_a_traceback_or_a_wrong_adapter(original, tun
                 assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
+def test_unsaved_changes_to_a_lost_dataset_cost_no_run(original, queue):
+    with closing(sqlite3.connect(queue.store.home.database)) as connection, connection:
+        connection.execute("INSERT INTO unsavedrow (dataset_id, row) VALUES ('ffffffffffff', 1)")
+
+    saved = salvage_into(queue.store.home, original.place)
+
+    assert saved.runs == 2
+    with closing(sqlite3.connect(saved.database)) as connection:
+        assert connection.execute("PRAGMA foreign_key_check").fetchall() == []
+
+
 def test_a_garbled_row_that_sqlite_takes_for_sound_is_left_out(original, queue):
     spoilt, sound = original.runs
     with closing(sqlite3.connect(queue.store.home.database)) as connection, connection:
