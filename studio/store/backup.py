@@ -1,4 +1,4 @@
-"""Every run, adapter and dataset in one zip file, and back into a home.
+"""Every run, adapter, dataset and generation in one zip file, and back into a home.
 
 Only what is named here goes in, so tokens and keys never do. All of a backup is unpacked and checked
 before anything is added.
@@ -19,17 +19,21 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlmodel import Session, col, select
 
 from .. import __version__
+from ..data.images.marks import images_in
+from ..data.images.store import IMAGES
+from ..data.records import Records
 from ..errors import InputError, TuneloftError
 from ..files import NO_ROOM, files_in, link_or_copy, rename_whole, stays_inside
 from ..home import Home
+from ..protocol.generation import REPLIES_FILE, REPORT_FILE, rows_file
 from ..protocol.job_folder import JobFolder
 from ..protocol.rewards import completions_file
 from ..protocol.verdict import ANSWERS
 from ..units import size
 from .database import BUSY_SECONDS, DAMAGED, LACK_OF_ROOM, Store, StoreError, code_of, known_revisions
 from .json_columns import UnreadableRecipe
-from .restoring import NOTES, add_dataset, refuse_if_at_work, renumbered_among, restore_run
-from .tables import JOB_ID, AdapterChunk, Dataset, Evaluation, Job, Run, Status
+from .restoring import NOTES, add_dataset, add_generation, refuse_if_at_work, renumbered_among, restore_run
+from .tables import JOB_ID, AdapterChunk, Dataset, Evaluation, Generation, Run, Status
 
 LABEL, DATABASE = "tuneloft-backup.json", "tuneloft.db"
 FORMAT = 1
@@ -117,9 +121,13 @@ def _write_zip(store: Store, scratch: Path, weights: bool) -> Contents:
         runs = session.exec(select(Run)).all()
         datasets = session.exec(select(Dataset.id).where(Dataset.status == Status.finished)).all()
         evaluations = session.exec(select(Evaluation).where(Evaluation.status == Status.finished)).all()
+        generations = session.exec(select(Generation).filter_by(trial=False)).all()
     copy.engine.dispose()
     in_jobs = [place for run in runs for place in _kept_of(store, run, weights)]
     in_jobs += [store.folder(evaluation).path / ANSWERS.parent for evaluation in evaluations]
+    in_jobs += [place for generation in generations for place in _paid_for(store.folder(generation))]
+    without_data = [run for run in runs if not set(run.dataset_ids) <= set(datasets)]
+    in_jobs += [image for run in without_data for image in _images_in_answers(store.folder(run))]
     in_jobs += _kept_bases(store) if weights else []
     label = Label(format=FORMAT, tuneloft=__version__, revision=known_revisions()[-1], runs=len(runs))
     label.unreadable = len(_without_recipes(runs))
@@ -148,6 +156,19 @@ def _kept_of(store: Store, run: Run, weights: bool) -> Iterator[Path]:
         yield folder.result
     if weights or (folder.start / "adapter_config.json").exists():
         yield folder.start
+
+
+def _paid_for(generation: JobFolder) -> list[Path]:
+    """With these, a generation goes on without asking its teacher again."""
+    return [generation.path / REPLIES_FILE, generation.path / REPORT_FILE, rows_file(generation.result)]
+
+
+def _images_in_answers(run: JobFolder) -> list[Path]:
+    """Once its dataset is deleted, a run has the only copies of the images that its answers show."""
+    if not (run.data / IMAGES).is_dir():
+        return []
+    lines = (line.decode(errors="replace") for _, line in Records(run.path / ANSWERS).lines())
+    return sorted({run.data / IMAGES / image.id for line in lines for image in images_in(line)})
 
 
 def _add(archive: zipfile.ZipFile, place: Path, root: Path, prefix: str) -> None:
@@ -212,6 +233,11 @@ def restore_backup(store: Store, file: Path) -> Contents:
         new_datasets = [dataset for dataset in datasets if add_dataset(store, backup, dataset)]
         renumbered = list(renumbered_among(store, new_datasets))
         outcomes = [(run, restore_run(store, backup, old, run)) for run in runs]
+        generations = [
+            one
+            for one in old.exec(select(Generation)).all()
+            if one.settings and backup.folder(one).path.is_dir() and add_generation(store, backup, old, one)
+        ]
         for folder in _kept_bases(backup):
             if not (place := store.home.jobs / folder.name).exists():
                 folder.rename(place)
@@ -219,6 +245,10 @@ def restore_backup(store: Store, file: Path) -> Contents:
     notes = renumbered + [NOTES[outcome].format(run.name) for run, outcome in outcomes if outcome in NOTES]
     if here := sum(outcome == "unchanged" for _, outcome in outcomes):
         notes.append(f"{here} of the backup's {len(runs)} runs were here already, and stay as they are.")
+    if generations:
+        notes.append(f"Generations added, with their teachers' replies: {len(generations):,}.")
+    if any(grader.code or grader.is_judge for one in generations for grader in one.settings.graders):
+        notes.append("Some generations carry Python code or name a judge. Check those before they go on.")
     scoring = [one for run in new_runs for one in (*run.recipe.rewards, *run.recipe.graders)]
     if any(one.is_judge for one in scoring):
         notes.append("Some runs name a judge, which gets the text when they are scored. Check its address.")
@@ -312,9 +342,9 @@ def _checked(scratch: Home, label: Label) -> Store:
     with Session(backup.engine) as session:
         if session.connection().exec_driver_sql("PRAGMA quick_check").scalar() != "ok":
             raise ValueError("its database fails its check")
-        runs, evaluations = session.exec(select(Run)).all(), session.exec(select(Evaluation)).all()
-        jobs: list[Job] = [*runs, *evaluations, *session.exec(select(Dataset))]
-        ids = [job.id for job in jobs] + [id for job in (*runs, *evaluations) for id in job.dataset_ids]
+        runs = session.exec(select(Run)).all()
+        others = (job for table in (Evaluation, Generation, Dataset) for job in session.exec(select(table)))
+        ids = [id for job in (*runs, *others) for id in (job.id, *job.dataset_ids)]
         paths = session.exec(select(AdapterChunk.path).distinct()).all()
     strays = [id for id in ids if not JOB_ID.fullmatch(id)]
     strays += [path for path in paths if not stays_inside(path)]

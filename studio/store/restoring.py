@@ -1,4 +1,4 @@
-"""Adds the datasets and runs of an unpacked backup to a home, and what the home's own runs lack."""
+"""Adds the datasets, runs and generations of an unpacked backup to a home, and what its own runs lack."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from ..files import files_in, remove
 from ..protocol.job_folder import JobFolder
 from .adapters import cache_folder
 from .database import Store
-from .tables import Dataset, Evaluation, Job, Run, Status, Sweep, now
+from .tables import Dataset, Evaluation, Generation, Job, Run, Status, Sweep, now
 
 TABLES = SQLModel.metadata.tables
 Restored = Literal["added", "finished", "weights added", "no weights", "unchanged"]
@@ -96,9 +96,23 @@ def restore_run(store: Store, backup: Store, old: Session, run: Run) -> Restored
             outcome = "weights added"
         for evaluation in old.exec(select(Evaluation).filter_by(run_id=run.id, status=Status.finished)):
             if outcome != "unchanged" and not session.get(Evaluation, evaluation.id):
-                _move(backup.folder(evaluation).path, store.folder(evaluation).path)
-                session.add(Evaluation(**_at_rest(evaluation)))
+                _add_job(store, backup, old, session, evaluation)
     return outcome
+
+
+def add_generation(store: Store, backup: Store, old: Session, generation: Generation) -> bool:
+    with store.write() as session:
+        if session.get(Generation, generation.id):
+            return False
+        _add_job(store, backup, old, session, generation)
+    return True
+
+
+def _add_job(store: Store, backup: Store, old: Session, session: Session, job: Job) -> None:
+    folder = store.folder(job)
+    _move(backup.folder(job).path, folder.path)
+    session.add(type(job)(**_at_rest(job) | _read_to_the_end(folder)))
+    _copy_rows(old, session, TABLES["event"], 2000, job_id=job.id)
 
 
 def _add_run(store: Store, backup: Store, old: Session, session: Session, run: Run) -> None:
@@ -119,11 +133,12 @@ def _add_run(store: Store, backup: Store, old: Session, session: Session, run: R
 
 
 def _finish_run(store: Store, backup: Store, old: Session, session: Session, run: Run, here: Run) -> None:
-    """Its name, checkpoints and exports stay."""
+    """Its name, notes, checkpoints and exports stay."""
     folder = store.folder(run)
     _add_weights(store, backup, old, session, run, here)
     _move(backup.folder(run).path, folder.path)
     values = {**_at_rest(run), **_read_to_the_end(folder), "name": here.name, "start_key": here.start_key}
+    values["user_notes"] = here.user_notes or run.user_notes
     for name, value in values.items():
         setattr(here, name, value)
     _copy_history(old, session, run)

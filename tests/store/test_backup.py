@@ -7,18 +7,25 @@ from contextlib import closing
 
 import pytest
 import stand_ins
+from answered_runs import answered_run, asked
+from loopback_model import LoopbackModel
+from pictures import mark, picture
 from small_disk import SmallDisk
 from studio_process import TUNELOFT, end_workers, environment_for
+from teaching import echo, echoed, exchanges, prompts, read_rows, times_asked, write_rows
 
+from tuneloft.data.images.store import IMAGES, ImageStore
 from tuneloft.errors import ConflictError, InputError, TuneloftError
 from tuneloft.home import Home
+from tuneloft.queue import states
 from tuneloft.queue.dispatcher import Dispatcher
 from tuneloft.recipe import parse_recipe
-from tuneloft.service import credentials, evaluations, exports, runs, sweeps
-from tuneloft.store import adapters
+from tuneloft.recipe.generation import parse_generation
+from tuneloft.service import credentials, evaluations, exports, generating, lineage, runs, sweeps
+from tuneloft.store import adapters, history
 from tuneloft.store.backup import DATABASE, LABEL, restore_backup, write_backup
 from tuneloft.store.database import Store
-from tuneloft.store.tables import Run
+from tuneloft.store.tables import Evaluation, Run
 
 
 @pytest.fixture
@@ -94,6 +101,50 @@ def test_a_run_at_work_comes_back_stopped_and_resumes(queue, new_store, rows_fil
     assert queue.steps(run) == [1, 2, 3, 4, 5, 6]
 
 
+def test_a_teachers_replies_come_back_and_are_not_asked_for_again(queue, new_store, tmp_path):
+    with LoopbackModel(echo) as server:
+        source = write_rows(tmp_path / "asked.jsonl", prompts(6))
+        values = {"source": str(source), "make": "answers", "teacher": {"url": server.url, "model": "big"}}
+        capped = parse_generation(values | {"max_rows": 4, "concurrency": 1})
+        job = queue.until(generating.start_generation(queue.store, capped))
+        write_backup(queue.store, tmp_path / "backup.zip")
+        move_to(queue, new_store)
+
+        notes = restore_backup(new_store, tmp_path / "backup.zip").notes
+        assert [one.id for one in generating.list_generations(new_store)] == [job.id]
+        assert len(read_rows(generating.rows_of(new_store, queue.now(job)))) == 4
+        assert notes == ["Generations added, with their teachers' replies: 1."]
+        job = queue.until(generating.start_generation(new_store, parse_generation(values)))
+
+    assert exchanges(read_rows(generating.rows_of(new_store, job))) == echoed(6)
+    assert set(times_asked(server).values()) == {1}
+    assert restore_backup(new_store, tmp_path / "backup.zip").notes == []
+
+
+def test_a_scoring_comes_back_with_its_notes(queue, new_store, tmp_path):
+    run = queue.finished()
+    scoring = queue.until(evaluations.start_evaluation(queue.store, run.id, run.dataset_id))
+    with queue.store.write() as session:
+        states.warn(session, session.get_one(Evaluation, scoring.id), "3 rows were skipped.")
+    write_backup(queue.store, tmp_path / "backup.zip")
+
+    restore_backup(new_store, tmp_path / "backup.zip")
+
+    assert [note["text"] for note in history.notes_of(new_store, scoring)] == ["3 rows were skipped."]
+
+
+def test_answers_keep_their_images_after_their_dataset_is_deleted(store, new_store, tmp_path):
+    answered, trained_on = picture(1), picture(2)
+    run = answered_run(store, "sees", [(asked(1, f"{mark(answered)}What is it?", "Red"), "Red")])
+    for content in (answered, trained_on):
+        ImageStore(store.folder(run).data / IMAGES).add(content)
+    write_backup(store, tmp_path / "backup.zip")
+
+    restore_backup(new_store, tmp_path / "backup.zip")
+
+    assert [file.read_bytes() for file in (new_store.folder(run).data / IMAGES).iterdir()] == [answered]
+
+
 def test_full_weights_are_carried_on_request(queue, new_store, tmp_path):
     run, file = queue.finished(method="full"), tmp_path / "backup.zip"
 
@@ -124,12 +175,14 @@ def test_a_run_that_is_stopped_here_takes_the_result_from_the_backup(queue, new_
     with pytest.raises(ConflictError, match="Stop it, and restore again"):
         restore_backup(new_store, tmp_path / "backup.zip")
     runs.stop_run(new_store, run.id)
+    lineage.annotate_run(new_store, run.id, "mine", "Written here.")
 
     added = restore_backup(new_store, tmp_path / "backup.zip")
 
     after = runs.run_history(new_store, run.id)
     assert added.runs == 1 and "now has the backup's result" in added.notes[0]
     assert (after.run.status, after.run.verdict) == ("finished", run.verdict)
+    assert (after.run.name, after.run.user_notes) == ("mine", "Written here.")
     assert after.metrics == queue.history(run).metrics
     adapter = files_in(adapters.result_folder(queue.store, run))
     assert files_in(adapters.result_folder(new_store, after.run)) == adapter
