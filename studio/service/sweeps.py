@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from pydantic import TypeAdapter
 from sqlmodel import Session, col, select
 
 from ..errors import NotFoundError
@@ -25,6 +26,7 @@ MAX_RUNS = 64
 MAX_NAME = 120
 EXAMPLE = "learning_rate: [1.0e-4, 3.0e-4]"
 OF_ADAPTERS = ("lora_rank", "lora_alpha", "lora_dropout", "target_modules", "train_experts")
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 
 
 def expand(recipe: Recipe, grid: object) -> list[Recipe]:
@@ -83,7 +85,7 @@ def queue_sweep(store: Store, recipes: list[Recipe], settings: list[str], key: s
     """All the runs are queued, or none. A `key` that was used before gives back the sweep that it started."""
     sweep = Sweep(name=(recipes[0].name or "").strip(), start_key=key or None, grid={})
     for setting in settings:
-        values = [getattr(recipe, setting) for recipe in recipes]
+        values = [_value_of(recipe, setting) for recipe in recipes]
         sweep.grid[setting] = [value for at, value in enumerate(values) if value not in values[:at]]
     # Adding a file reads all of it, so that is done once for the whole grid.
     add = cache(add_dataset)
@@ -96,7 +98,7 @@ def queue_sweep(store: Store, recipes: list[Recipe], settings: list[str], key: s
             sweep.name = sweep.name or runs.default_name(drafts[0])
             session.add(sweep)
             for run, recipe in zip(drafts, recipes, strict=True):
-                label = " ".join(f"{setting}={getattr(recipe, setting)}" for setting in settings)
+                label = " ".join(f"{setting}={_value_of(recipe, setting)}" for setting in settings)
                 run.name = runs.unused_name(session, f"{sweep.name} {label}"[: MAX_NAME - 4].strip())
                 run.recipe, run.sweep_id = run.recipe.model_copy(update={"name": run.name}), sweep.id
                 runs.enqueue_with_datasets(session, run)
@@ -106,6 +108,11 @@ def queue_sweep(store: Store, recipes: list[Recipe], settings: list[str], key: s
         # Those that were not queued.
         for run in drafts:
             shutil.rmtree(store.folder(run).path, ignore_errors=True)
+
+
+def _value_of(recipe: Recipe, setting: str) -> Any:
+    """As JSON holds it. A setting with parts, such as `rewards` or `mix`, shows only those that are set."""
+    return _ANY.dump_python(getattr(recipe, setting), mode="json", exclude_defaults=True)
 
 
 def list_sweeps(store: Store) -> list[Sweep]:
@@ -157,7 +164,7 @@ def ranking(store: Store, id: str, by: str | None = None) -> Ranking:
         Place(
             rank=1 + sum(loss < losses[run.id] for loss in losses.values()) if run.id in losses else None,
             run=run,
-            settings={setting: getattr(run.recipe, setting) for setting in sweep.grid},
+            settings={setting: _value_of(run.recipe, setting) for setting in sweep.grid},
         )
         for run in members
     ]

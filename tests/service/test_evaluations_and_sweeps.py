@@ -159,3 +159,15 @@ def test_a_grpo_sweep_is_ranked_by_reward(queue):
     places = sweeps.ranking(queue.store, sweep.id).places
 
     assert [(place.rank, place.settings["seed"]) for place in places] == [(1, 2), (2, 1)]
+
+
+def test_a_sweep_varies_settings_that_have_parts(tuneloft, recipe, queue, rows_file):
+    mixes = [[], [{"dataset": str(rows_file), "share": 0.2}]]
+    status, out, err = tuneloft("train", recipe(sweep={"graders": [["valid_json"]], "mix": mixes}))
+
+    (sweep,) = sweeps.list_sweeps(queue.store)
+    places = sweeps.ranking(queue.store, sweep.id).places
+    assert (status, "valid_json" in out) == (0, True), err
+    assert [[one["share"] for one in mix] for mix in sweep.grid["mix"]] == [[], [0.2]]
+    assert [place.settings["graders"] for place in places] == [[{"name": "valid_json"}]] * 2
+    assert places[0].run.name == "first graders=[{'name': 'valid_json'}] mix=[]"
