@@ -52,6 +52,24 @@ def add_dataset(store: Store, source: str, config: str | None = None, split: str
     return _add_from_hub(store, source, config, split)
 
 
+def read_again(store: Store, id: str) -> None:
+    """Queue an import that was stopped or failed, for a job that knows the dataset by its id alone."""
+    with store.read() as session:
+        known = session.get(Dataset, id)
+    if known is None or known.active or known.status == Status.finished:
+        return
+    again: Dataset | None
+    if known.from_hub:
+        again = _add_from_hub(store, known.source, known.hub_config, known.hub_split, known.hub_revision)
+    else:
+        again = _add_file(store, path) if (path := existing_path(known.source)) else None
+    if again is None or again.id != id:
+        raise InputError(
+            f"{known.name} was never read to its end, and has gone or changed since. "
+            "Put it back as it was, or start a new run."
+        )
+
+
 def _part_of(store: Store, known: Dataset, config: str | None, split: str | None) -> Dataset:
     """A Hub dataset's id with another config or split means that part of the same commit."""
     wanted = config or known.hub_config, split or known.hub_split

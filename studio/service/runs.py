@@ -37,7 +37,7 @@ from ..store.tables import (
     now,
 )
 from . import records
-from .datasets import add_dataset, existing_path
+from .datasets import add_dataset, existing_path, read_again
 from .dependents import Dependents
 from .removals import Removals, remove_sparing
 
@@ -293,6 +293,8 @@ def _queue_again(store: Store, run: Run, only_to_finish: bool) -> Run:
     _check_resumable(run)
     # Once a run is prepared, its folder has all that it needs.
     sources = _add_datasets(store, _with_stored_datasets(store, run)) if run.stage != "train" else None
+    for mixed in run.recipe.mix if sources else ():
+        read_again(store, mixed.dataset)
     with store.write() as session:
         run = find_run(session, run.id)
         _check_resumable(run)

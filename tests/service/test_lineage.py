@@ -50,6 +50,19 @@ def test_a_mixed_dataset_is_read_first_and_pinned_by_its_id(queue, rows_file):
     assert (kind_of(clone).spec(queue.store, clone).mix_tables[0] / "table.json").is_file()
 
 
+def test_a_run_that_was_stopped_before_its_mix_was_read_resumes(queue, rows_file):
+    run = queue.start(mix=[{"dataset": str(rows_file), "share": 0.2}])
+    runs.stop_run(queue.store, run.id)
+    rows = rows_file.read_text()
+
+    rows_file.unlink()
+    with pytest.raises(InputError, match=r"doubles\.csv was never read"):
+        runs.resume_run(queue.store, run.id)
+
+    rows_file.write_text(rows)
+    assert queue.until(runs.resume_run(queue.store, run.id)).status == "finished"
+
+
 def test_the_route_and_the_page_keep_names_and_notes_as_text(stand_in_studio):
     client = stand_in_studio.client
     recipe = {"model": "some/model", "dataset": stand_in_studio.dataset}
