@@ -186,6 +186,8 @@ class Dispatcher:
             with self._guarding(job), self._store.write() as session:
                 if (current := session.get(type(job), job.id)) and current.active:
                     check_datasets(session, current)
+                    if not current.active:
+                        kind_of(current).tidy(self._store, session, current)
 
     def _launch(self, queued: Job, given: list[str] | None) -> None:
         jobs_folder = self._store.home.jobs

@@ -16,6 +16,7 @@ from sqlmodel import Session, col, select
 from ..data.editing import shared_bytes
 from ..errors import NotFoundError, TuneloftError
 from ..files import bytes_in
+from ..protocol.generation import REPLIES_FILE
 from ..protocol.job_folder import JobFolder
 from ..queue import kinds
 from ..store import adapters
@@ -40,7 +41,7 @@ Kind = Literal[
 # A job's folder is made a moment before its row, and an upload takes a while.
 LEFT_OVER_AFTER_SECONDS = 24 * 3600
 # What a folder without a record may hold that took work to make.
-OF_VALUE = ("result", "checkpoints", "table.json")
+OF_VALUE = ("result", "checkpoints", "table.json", REPLIES_FILE)
 # For the kinds that have a row in the database.
 DELETE: dict[str, Callable[[Store, str], None]] = {
     "run": runs.delete_run,

@@ -112,6 +112,18 @@ def test_the_api_writes_rows_and_keys_reach_their_host_and_no_file(stand_in_stud
     assert client.get(f"/api/generations/{job['id']}").status_code == 404
 
 
+def test_a_lent_key_is_forgotten_when_the_source_cannot_be_read(queue, tmp_path):
+    (tmp_path / "broken.parquet").write_bytes(b"PAR1 and no more")
+    with LoopbackModel(echo) as server:
+        settings = parse_generation(values_for(tmp_path / "broken.parquet", server))
+        job = generating.start_generation(queue.store, settings, key="typed-secret")
+        assert len(list(queue.store.home.root.glob("endpoint-key-*"))) == 1
+
+        assert queue.until(job).status == "failed"
+
+    assert list(queue.store.home.root.glob("endpoint-key-*")) == []
+
+
 def test_a_run_teaches_once_it_has_finished_and_is_kept_meanwhile(queue):
     settings = parse_generation(
         {"source": queue.dataset.id, "make": "answers", "teacher": {"model": "first"}}

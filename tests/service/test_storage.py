@@ -4,6 +4,7 @@ import pytest
 from huggingface_hub import constants
 
 from tuneloft.errors import ConflictError, NotFoundError
+from tuneloft.protocol.generation import REPLIES_FILE
 from tuneloft.service import exports, runs, storage
 from tuneloft.store import adapters
 
@@ -67,6 +68,14 @@ def test_only_old_folders_that_nothing_owns_are_leftovers(queue):
     storage.free(queue.store, "leftovers")
 
     assert {folder.name for folder in jobs.iterdir()} == {"bbbbbbbbbb", "notes", run.id}
+
+
+def test_a_teachers_replies_without_a_record_are_no_leftovers(queue):
+    (folder := queue.store.home.jobs / "aaaaaaaaaa").mkdir()
+    (folder / REPLIES_FILE).write_text("{}")
+    os.utime(folder, (0, 0))
+
+    assert list(items(queue)) == ["orphan:aaaaaaaaaa"]
 
 
 @pytest.mark.parametrize("key", ["", "model:def456", "checkpoints:..", "run:", "cache:..", "../jobs"])
