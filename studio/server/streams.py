@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from ..errors import NotFoundError
 from ..queue import states
 from ..store import history
-from ..store.database import ChangeWatcher, Store
+from ..store.database import ChangeWatcher, Store, StoreError
 from ..store.tables import ACTIVE, AnyJob, Job
 
 POLL_SECONDS = 0.1
@@ -46,10 +47,12 @@ class Feed:
     async def watch(self) -> None:
         database = ChangeWatcher(self._store)
         while True:
-            if database.changed():
-                self._batches = {}
-                change, self._next_change = self._next_change, asyncio.Event()
-                change.set()
+            # The dispatcher reports the fault. Ending here would leave every stream waiting for good.
+            with suppress(StoreError):
+                if database.changed():
+                    self._batches = {}
+                    change, self._next_change = self._next_change, asyncio.Event()
+                    change.set()
             await asyncio.sleep(POLL_SECONDS)
 
     async def events(self, job: Job, after: int) -> AsyncIterator[bytes]:
