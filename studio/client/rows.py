@@ -102,7 +102,8 @@ def conversation_of(message: Any, system: str | None, sampling: dict[str, Any]) 
         )
     except ValidationError as error:
         mistake = error.errors()[0]
-        raise InputError(f"{mistake['loc'][0]}: {mistake['msg'].removeprefix('Value error, ')}.") from None
+        problem = mistake["msg"].removeprefix("Value error, ") + "."
+        raise InputError(f"{mistake['loc'][0]}: {problem}" if mistake["loc"] else problem) from None
 
 
 def _upload_rows(connection: Connection, data: Any, name: str | None) -> DatasetView:

@@ -73,6 +73,8 @@ def test_rows_are_trained_on_asked_and_exported(studio, tmp_path):
         run.chat("refuse")
     with pytest.raises(InputError, match="no setting max_length"):
         run.chat("Hi", max_length=3)
+    with pytest.raises(InputError, match="over the limit"):
+        run.chat("x" * 3_000_000)
 
     out = run.export("merged", tmp_path / "my-model")
     assert len((out / "weights").read_bytes()) == 100 and (out / "tokenizer" / "empty").exists()
