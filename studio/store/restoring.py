@@ -111,7 +111,8 @@ def add_generation(store: Store, backup: Store, old: Session, generation: Genera
 def _add_job(store: Store, backup: Store, old: Session, session: Session, job: Job) -> None:
     folder = store.folder(job)
     _move(backup.folder(job).path, folder.path)
-    session.add(type(job)(**_at_rest(job) | _read_to_the_end(folder)))
+    values: dict[str, Any] = {**_at_rest(job), **_read_to_the_end(folder)}
+    session.add(type(job)(**values))
     _copy_rows(old, session, TABLES["event"], 2000, job_id=job.id)
 
 
