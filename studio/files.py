@@ -12,6 +12,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from .errors import InputError
+
 # A full disk, or a quota that is used up.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
@@ -38,6 +40,11 @@ def editing(path: Path) -> Iterator[dict[str, Any]]:
 
 def files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def nearest_existing(path: Path) -> Path:
+    """Itself, or the closest thing above it."""
+    return next(one for one in (path, *path.parents) if one.exists())
 
 
 def stays_inside(path: str) -> bool:
@@ -108,3 +115,26 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def check_destination(out: Path, called: str) -> None:
+    """Of an export. `called` is the option or argument that names the folder."""
+    # Beside an older export's files, a loader may pick the wrong weights.
+    if out.is_dir() and any(out.iterdir()):
+        raise InputError(f"{out} already holds files. Give {called} a new or empty folder.")
+    if not (nearest := nearest_existing(out)).is_dir():
+        raise InputError(f"{nearest} is a file. Give {called} a new or empty folder.")
+
+
+@contextmanager
+def filling(out: Path, called: str, names: list[str]) -> Iterator[None]:
+    """For writing files with those names into it, all or none: half a model is worse than none."""
+    check_destination(out, called)
+    try:
+        for folder in {out, *((out / name).parent for name in names)}:
+            folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for name in names:
+            remove(out / name.partition("/")[0])
+        raise

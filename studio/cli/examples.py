@@ -1,4 +1,4 @@
-"""`data show`: a file's rows as the examples that they become, and as a model would read them."""
+"""The `data` commands. `show` gives a file's rows as examples, and as a model would read them."""
 
 import json
 import sys

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..destinations import check_destination, filling
+from ..files import check_destination, filling
 from ..models.llama_cpp import require_llama_cpp
 from ..protocol.specs import ExportFormat, Quantisation
 from ..queue import states

@@ -121,8 +121,7 @@ class LocalConnection:
         records.stop(self.store, Export, id)
 
     def export_files(self, id: str) -> dict[str, int]:
-        files = exports.export_files(self.store, records.get(self.store, Export, id))
-        return {name: path.stat().st_size for name, path in files.items()}
+        return exports.file_sizes(self.store, id)
 
     def read_export(self, id: str, name: str) -> Iterator[bytes]:
         with exports.export_file(self.store, id, name).open("rb") as file:

@@ -11,7 +11,6 @@ from urllib.parse import quote
 
 import httpx
 
-from ..data.importing import with_its_images
 from ..data.limits import check_file_size
 from ..data.readers import folders
 from ..errors import ConflictError, DeviceBusyError, InputError, NotFoundError, TuneloftError
@@ -19,6 +18,7 @@ from ..files import as_text
 from ..protocol.chat import REPLIES, Chunk, Conversation, Done, Refusal
 from ..recipe import Recipe, RecipeError
 from ..recipe.chat_templates import pin_template, template_file, template_text
+from ..service.datasets import members_of
 from ..service.views import DatasetView, ExportView, RunView
 from ..store.tables import RunSummary
 
@@ -92,12 +92,9 @@ class RemoteConnection:
             raise TuneloftError(f"{self._url} does not answer as a studio does. Check the address.") from None
 
     def add_path(self, path: Path) -> DatasetView:
-        members = folders.in_folder(path) if path.is_dir() else with_its_images(path)
-        if members or path.is_dir():
+        if (members := members_of(path)) is not None:
             with folders.packed(members, Path(tempfile.gettempdir())) as packed:
                 return self.upload(path.name, packed)
-        if not path.is_file():
-            raise InputError(f"{path} is not a file or a folder. Name the data itself, such as train.jsonl.")
         check_file_size(path.stat().st_size)
         try:
             file = path.open("rb")
@@ -168,7 +165,7 @@ class RemoteConnection:
             lines = response.read().split(b"\n")
         for reply in map(REPLIES.validate_json, filter(None, lines)):
             if isinstance(reply, Refusal):
-                raise (InputError if reply.bad_input else TuneloftError)(reply.text)
+                raise reply.error
             if isinstance(reply, Done):
                 return chunks
             chunks += [reply] if isinstance(reply, Chunk) else []

@@ -19,7 +19,7 @@ from ..protocol.chat import Conversation, SamplingSettings
 from ..service.datasets import existing_path
 from ..service.views import DatasetView
 from .connection import Connection
-from .waiting import tell
+from .progress import tell
 
 WHAT_DATA_IS = "Give a path, a list of dicts or a data frame."
 

@@ -80,8 +80,8 @@ class Studio:
 
     def add_dataset(self, data: Data, name: str | None = None) -> DatasetView:
         """Wait until it has been read. Rows with a `name` that is known are that dataset's next version."""
+        from .progress import raise_if_failed, wait_for
         from .rows import add_data
-        from .waiting import raise_if_failed, wait_for
 
         id = add_data(self._connection, data, name).id
         dataset = wait_for(lambda: self._connection.dataset(id), self._progress)
@@ -148,7 +148,7 @@ class StudioRun:
         return self._see_through(wait=True, stop_on_interrupt=False)
 
     def _see_through(self, wait: bool, stop_on_interrupt: bool = True) -> Self:
-        from .waiting import raise_if_failed, wait_for
+        from .progress import raise_if_failed, wait_for
 
         if wait:
             self._connection.take_up(self.id)
@@ -187,8 +187,8 @@ class StudioRun:
         `sampling` takes `max_tokens`, `top_p`, `top_k`, `seed` and `stop`.
         """
         from ..service.playground import BASE
+        from .progress import tell
         from .rows import conversation_of
-        from .waiting import tell
 
         conversation = conversation_of(message, system, {"temperature": temperature, **sampling})
         chunks = self._connection.ask(self.id + BASE * base, conversation)
@@ -205,8 +205,8 @@ class StudioRun:
         step: int | None = None,
     ) -> Path:
         """Write it, once it has passed its checks, to `out`: a new or empty folder of this machine."""
-        from ..destinations import check_destination
-        from .waiting import copy_export, raise_if_failed, tell, wait_for
+        from ..files import check_destination
+        from .progress import copy_export, raise_if_failed, tell, wait_for
 
         folder, connection, progress = (
             Path(out).expanduser().resolve(),

@@ -22,6 +22,7 @@ from ..data.examples.mapping import MappingError, Template
 from ..data.examples.messages import BadRow, read_messages
 from ..data.limits import MAX_MESSAGES
 from ..data.table import is_too_deep
+from ..errors import DeviceBusyError, InputError, TuneloftError
 from .chat_images import with_images_as_text
 from .tool_use import MAX_TOOLS, ToolOffer, check_tools, schema_of
 
@@ -224,6 +225,17 @@ class Refusal(BaseModel):
     bad_input: bool = False
     # The model is too large to answer beside the job that has the device.
     needs_device: bool = Field(default=False, exclude_if=lambda needs: not needs)
+
+    @classmethod
+    def of(cls, error: TuneloftError) -> Self:
+        bad_input, needs_device = isinstance(error, InputError), isinstance(error, DeviceBusyError)
+        return cls(text=str(error), bad_input=bad_input, needs_device=needs_device)
+
+    @property
+    def error(self) -> TuneloftError:
+        if self.needs_device:
+            return DeviceBusyError(self.text)
+        return InputError(self.text) if self.bad_input else TuneloftError(self.text)
 
 
 AnswerPart = Chunk | ToolCall | Logprobs | Done

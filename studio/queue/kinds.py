@@ -35,7 +35,7 @@ from ..store.tables import (
     Status,
     Trial,
 )
-from . import generated, states
+from . import generation, states
 
 RUNS_THAT_CORRECT_ESTIMATES = 5
 # Of plans and of trials.
@@ -204,22 +204,22 @@ class GenerationKind(JobKind[Generation]):
         return job.teacher_run_id
 
     def stage_after_import(self, job: Generation) -> str:
-        return generated.stage_of(job)
+        return generation.stage_of(job)
 
     def spec(self, store: Store, job: Generation) -> specs.Spec:
-        return generated.spec_of(store, job)
+        return generation.spec_of(store, job)
 
     def accept(self, store: Store, job: Generation, result: dict[str, Any]) -> None:
         with store.write() as session:
             job = session.get_one(Generation, job.id)
             job.report = report = GenerationReport.model_validate(result)
             if report.file_id:
-                generated.add_rows(store, session, job, report.file_id)
+                generation.add_rows(store, session, job, report.file_id)
             job.result_id = report.file_id
             states.end(session, job, Status.finished)
 
     def tidy(self, store: Store, session: Session, job: Generation) -> None:
-        generated.tidy(store, job)
+        generation.tidy(store, job)
 
 
 class ExportKind(JobKind[Export]):

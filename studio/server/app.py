@@ -24,7 +24,7 @@ from ..queue.waiting import register
 from ..store.database import Store
 from . import pages
 from .access import AccessControl
-from .api import exports, generations, images, machine, playground, results, runs, suspects, v1, versions
+from .api import exports, generations, images, machine, playground, results, runs, v1, versions
 from .failures import BodyLimit, Failure, translate_errors
 from .streams import Feed
 
@@ -59,7 +59,7 @@ def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
         redoc_url=None,
     )
     app.state.store = store
-    for routes in (runs, results, exports, generations, images, machine, playground, suspects, versions):
+    for routes in (runs, results, exports, generations, images, machine, playground, versions):
         app.include_router(routes.router, prefix="/api", responses={"4XX": {"model": Failure}})
     app.include_router(v1.router)
     app.include_router(pages.router, include_in_schema=False, dependencies=[Depends(_note_visit)])

@@ -20,7 +20,7 @@ from ..files import as_text
 from ..models.catalog import HUB_ID
 from ..queue import kinds, states
 from ..store.database import Store, table_folder
-from ..store.tables import Dataset, Run, RunSummary, Status
+from ..store.tables import Dataset, Run, RunSummary, Status, run_summaries
 from . import records, versions
 from .dependents import Dependents
 from .removals import Removals
@@ -102,13 +102,19 @@ def upload_dataset(store: Store, filename: str, content: BinaryIO, version_of: s
     return _add_copy(store, _plain_name(filename), content, earlier=earlier)
 
 
-def _add_file(store: Store, path: Path) -> Dataset:
-    members = folders.in_folder(path) if path.is_dir() else with_its_images(path)
-    if members or path.is_dir():
-        with folders.packed(members, store.home.jobs) as packed:
-            return _add_copy(store, _plain_name(as_text(path.name)), packed, as_text(str(path)))
+def members_of(path: Path) -> list[folders.Member] | None:
+    """What is packed into one dataset: a folder's files, or a table and its images. None for a lone file."""
+    if path.is_dir():
+        return folders.in_folder(path)
     if not path.is_file():
         raise InputError(f"{path} is not a file or a folder. Name the data itself, such as train.jsonl.")
+    return with_its_images(path) or None
+
+
+def _add_file(store: Store, path: Path) -> Dataset:
+    if (members := members_of(path)) is not None:
+        with folders.packed(members, store.home.jobs) as packed:
+            return _add_copy(store, _plain_name(as_text(path.name)), packed, as_text(str(path)))
     id = id_of_file(path)
     with store.read() as session:
         known = session.get(Dataset, _id_beyond_doubt(session, id))
@@ -215,9 +221,9 @@ def _enqueue(store: Store, session: Session, wanted: Dataset, earlier: Dataset |
 
 def list_datasets(store: Store) -> list[Dataset]:
     """Newest first, without those whose import did not succeed."""
-    usable = col(Dataset.status).not_in([Status.failed, Status.stopped])
+    usable = select(Dataset).where(versions.NOT_FAILED)
     with store.read() as session:
-        return list(session.exec(select(Dataset).where(usable).order_by(col(Dataset.created_at).desc())))
+        return list(session.exec(usable.order_by(col(Dataset.created_at).desc())))
 
 
 class DatasetUse(BaseModel):
@@ -228,12 +234,10 @@ class DatasetUse(BaseModel):
 
 def uses_of(store: Store, id: str) -> list[DatasetUse]:
     """The runs that train on any of a dataset's versions, mix it in, or hold it out. Newest first."""
-    table = Run.metadata.tables["run"]
-    summaries = table.select().with_only_columns(*(table.c[name] for name in RunSummary.model_fields))
     with store.read() as session:
         dependents, uses = Dependents(store, session), []
         for one in versions.family_of(session, kinds.find(session, Dataset, id)):
-            query = summaries.where(table.c.id.in_([run.id for run in dependents.reading(one.id)]))
+            query = run_summaries().where(col(Run.id).in_([run.id for run in dependents.reading(one.id)]))
             rows = session.connection().execute(query).mappings()
             uses += [
                 DatasetUse(run=RunSummary(**row), dataset_id=one.id, version=one.version) for row in rows

@@ -16,6 +16,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from pydantic import BaseModel, computed_field
 
 from ..errors import InputError
+from ..files import nearest_existing
 from ..grading.sandbox import sandbox_problem
 from ..hardware import amd, nvidia
 from ..hardware.detect import cpu, cpu_is_forced, gpus, torch_kind, training_device
@@ -197,8 +198,7 @@ def check_disks() -> Iterator[Diagnostic]:
         ("models", Path(HF_HUB_CACHE), "HF_HOME"),
     ]
     for use, folder, variable in places:
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
-        free = shutil.disk_usage(nearest).free
+        free = shutil.disk_usage(nearest_existing(folder)).free
         # A 16-bit model of 8B parameters takes 16 GB.
         status: Status = "problem" if free < GB else "warning" if free < 20 * GB else "ok"
         yield Diagnostic(

@@ -139,6 +139,11 @@ def export_files(store: Store, export: Export) -> dict[str, Path]:
     return {path.relative_to(folder).as_posix(): path for path in files_in(folder)}
 
 
+def file_sizes(store: Store, id: str) -> dict[str, int]:
+    files = export_files(store, records.get(store, Export, id))
+    return {name: path.stat().st_size for name, path in files.items()}
+
+
 def export_file(store: Store, id: str, name: str) -> Path:
     files = export_files(store, records.get(store, Export, id))
     if name not in files:

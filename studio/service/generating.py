@@ -12,7 +12,7 @@ from ..errors import ConflictError, InputError, NotFoundError
 from ..grading.catalog import check_rewards
 from ..models.catalog import HUB_ID
 from ..protocol.generation import REPLIES_FILE, REPORT_FILE, GenerationReport, rows_file
-from ..queue import generated, kinds
+from ..queue import generation, kinds
 from ..recipe import RecipeError
 from ..recipe.generation import GenerationSettings, Teacher
 from ..store.adapters import check_has_weights
@@ -115,7 +115,7 @@ def _find_teacher(store: Store, teacher: Teacher) -> tuple[Teacher, str, str | N
 def _enqueue(store: Store, session: Session, job: Generation, key: str = "") -> None:
     job.stage, job.report, job.result_id = "import", None, None
     enqueue_with_datasets(session, job)
-    generated.lend_key(store, job, key)
+    generation.lend_key(store, job, key)
 
 
 def get_generation(store: Store, id: str) -> Generation:
@@ -149,7 +149,7 @@ def rows_of(store: Store, job: Generation) -> Path:
 def stop_generation(store: Store, id: str) -> Generation:
     job = records.stop(store, Generation, id)
     if not job.active:
-        generated.lend_key(store, job, "")
+        generation.lend_key(store, job, "")
     return job
 
 
@@ -184,7 +184,7 @@ def delete_generation(store: Store, id: str) -> None:
         job = kinds.find(session, Generation, id)
         removal_of(job).check()
         records.forget(session, job)
-    generated.lend_key(store, job, "")
+    generation.lend_key(store, job, "")
     shutil.rmtree(store.folder(job).path, ignore_errors=True)
 
 

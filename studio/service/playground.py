@@ -247,7 +247,7 @@ async def ask(store: Store, question: AnyQuestion) -> AsyncGenerator[AnswerPart,
 
 def _error_of(store: Store, refusal: Refusal) -> TuneloftError:
     if not refusal.needs_device:
-        return (InputError if refusal.bad_input else TuneloftError)(refusal.text)
+        return refusal.error
     with store.read() as session:
         if rival := _rival(session):
             return _busy(session, rival, refusal.text)

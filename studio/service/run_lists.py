@@ -5,14 +5,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Select, case, func, or_, text
+from sqlalchemy import ColumnElement, case, func, or_, text
 from sqlmodel import Session, select
 
 from ..hardware.device import Device
 from ..protocol.verdict import Comparison, Verdict
 from ..queue import devices, states
 from ..store.database import Store
-from ..store.tables import ACTIVE, Run, RunSummary, Status
+from ..store.tables import ACTIVE, Run, RunSummary, Status, run_summaries
 
 RUNS = Run.metadata.tables["run"]
 Order = Literal["created", "name", "score", "held_out_loss", "steps"]
@@ -48,7 +48,7 @@ def search_runs(
     store: Store, words: str, status: StatusFilter, order: Order, ascending: bool, limit: int, offset: int
 ) -> list[ListedRun]:
     """Those that have each of the words somewhere. Runs that lack the figure to sort by come last."""
-    query = _summaries().add_columns(RUNS.c.verdict).where(*_matching(words))
+    query = run_summaries().add_columns(RUNS.c.verdict).where(*_matching(words))
     if status:
         query = query.where(RUNS.c.status.in_(ACTIVE if status == "active" else [Status(status)]))
     keys = ((key.asc() if ascending else key.desc()).nulls_last() for key in _sort_keys(order))
@@ -68,10 +68,6 @@ def count_runs(store: Store, words: str = "") -> Counter[str]:
         for status, count in session.exec(query):
             counts.update({"": count, "active" if status in ACTIVE else str(status): count})
     return counts
-
-
-def _summaries() -> Select[Any]:
-    return Select(*(RUNS.c[name] for name in RunSummary.model_fields))
 
 
 def _matching(words: str) -> list[ColumnElement[bool]]:
@@ -123,8 +119,8 @@ class Activity:
 
 def activity(store: Store) -> Activity:
     is_active = RUNS.c.status.in_(ACTIVE)
-    queue = _summaries().where(is_active).order_by(RUNS.c.status != Status.running, RUNS.c.queued_at)
-    ended = _summaries().where(~is_active).order_by(RUNS.c.created_at.desc()).limit(RECENT_SHOWN)
+    queue = run_summaries().where(is_active).order_by(RUNS.c.status != Status.running, RUNS.c.queued_at)
+    ended = run_summaries().where(~is_active).order_by(RUNS.c.created_at.desc()).limit(RECENT_SHOWN)
     with store.read() as session:
         active, recent = (
             [RunSummary(**row) for row in session.connection().execute(query).mappings()]

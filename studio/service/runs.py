@@ -35,6 +35,7 @@ from ..store.tables import (
     Status,
     Sweep,
     now,
+    run_summaries,
 )
 from . import records
 from .datasets import add_dataset, existing_path, read_again
@@ -68,9 +69,7 @@ def find_run(session: Session, id_or_name: str) -> Run:
 
 def list_runs(store: Store, limit: int | None = None, offset: int = 0) -> list[RunSummary]:
     """Newest first."""
-    table = Run.metadata.tables["run"]
-    columns = [table.c[name] for name in RunSummary.model_fields]
-    query = table.select().with_only_columns(*columns).order_by(table.c.created_at.desc())
+    query = run_summaries().order_by(col(Run.created_at).desc())
     with store.read() as session:
         rows = session.connection().execute(query.limit(limit).offset(offset)).mappings()
         return [RunSummary(**row) for row in rows]

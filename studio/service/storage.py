@@ -15,7 +15,7 @@ from sqlmodel import Session, col, select
 
 from ..data.editing import shared_bytes
 from ..errors import NotFoundError, TuneloftError
-from ..files import bytes_in
+from ..files import bytes_in, nearest_existing
 from ..protocol.generation import REPLIES_FILE
 from ..protocol.job_folder import JobFolder
 from ..queue import kinds
@@ -262,7 +262,7 @@ def _disks(store: Store) -> list[Disk]:
     }
     disks: dict[int, Disk] = {}
     for holds, path in places.items():
-        nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+        nearest = nearest_existing(path)
         if disk := disks.get(nearest.stat().st_dev):
             disk.holds += f", {holds}"
         else:

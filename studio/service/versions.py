@@ -13,17 +13,14 @@ from ..store.database import Store
 from ..store.tables import Dataset, Status
 
 NAMED = re.compile(r"(.+)@(latest|\d{1,9})")
-_NOT_FAILED = col(Dataset.status).not_in([Status.failed, Status.stopped])
+NOT_FAILED = col(Dataset.status).not_in([Status.failed, Status.stopped])
 
 
 def family_of(session: Session, dataset: Dataset) -> list[Dataset]:
     """Newest first, without those whose import did not succeed."""
-    return _family(session, dataset.family)
-
-
-def _family(session: Session, first_id: str) -> list[Dataset]:
+    first_id = dataset.family
     related = or_(col(Dataset.first_id) == first_id, col(Dataset.id) == first_id)
-    found = session.exec(select(Dataset).where(related, _NOT_FAILED).order_by(col(Dataset.version).desc()))
+    found = session.exec(select(Dataset).where(related, NOT_FAILED).order_by(col(Dataset.version).desc()))
     return [one for one in found if one.family == first_id]
 
 
@@ -57,7 +54,7 @@ def named_version(session: Session, text: str) -> Dataset | None:
     if not (named := NAMED.fullmatch(text)):
         return None
     name, wanted = named.groups()
-    called = select(Dataset).where(or_(col(Dataset.name) == name, col(Dataset.id) == name), _NOT_FAILED)
+    called = select(Dataset).where(or_(col(Dataset.name) == name, col(Dataset.id) == name), NOT_FAILED)
     found = newest_of_each(session.exec(called))
     if not found:
         raise InputError(f"There is no file {text}, and no dataset here is called {name}. Check the name.")
@@ -74,7 +71,7 @@ def named_version(session: Session, text: str) -> Dataset | None:
 
 def last_like(session: Session, **columns: Any) -> Dataset | None:
     """The dataset with these values that was added last."""
-    alike = select(Dataset).filter_by(**columns).where(_NOT_FAILED)
+    alike = select(Dataset).filter_by(**columns).where(NOT_FAILED)
     return session.exec(alike.order_by(col(Dataset.created_at).desc())).first()
 
 

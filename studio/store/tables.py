@@ -11,7 +11,7 @@ from enum import StrEnum
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
-from sqlalchemy import JSON, Enum
+from sqlalchemy import JSON, Enum, Select
 from sqlmodel import Field, SQLModel
 
 from ..data.table import Edit, Table
@@ -220,6 +220,11 @@ class Run(RunSummary, Preparation, table=True):
     # Set last: until then the adapter's rows do not count.
     adapter_stored: bool = False
     verdict: Verdict | None = Field(default=None, sa_type=_holding(Verdict))
+
+
+def run_summaries() -> Select[Any]:
+    """The columns of `RunSummary` alone: a list of whole runs would parse every recipe and audit."""
+    return Select(*(Run.metadata.tables["run"].c[name] for name in RunSummary.model_fields))
 
 
 class Sweep(SQLModel, table=True):

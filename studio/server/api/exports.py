@@ -69,8 +69,7 @@ def download_export(request: Request, store: TheStore, id: str) -> Response:
 @router.get("/exports/{id}/files")
 def list_files(store: TheStore, id: str) -> dict[str, int]:
     """Each file's size, by its name."""
-    files = exports.export_files(store, records.get(store, Export, id))
-    return {name: path.stat().st_size for name, path in files.items()}
+    return exports.file_sizes(store, id)
 
 
 @router.head("/exports/{id}/files/{name:path}", include_in_schema=False)

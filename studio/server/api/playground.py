@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from fastapi.responses import Response, StreamingResponse
 
 from ...data.images.decoding import media_type
-from ...errors import DeviceBusyError, InputError, TuneloftError
+from ...errors import TuneloftError
 from ...protocol.chat import Conversation, PromptText, Question, Refusal
 from ...recipe.schema import Name
 from ...service import playground, starters
@@ -38,9 +38,7 @@ async def _lines(store: Store, question: Question) -> AsyncIterator[str]:
             async for reply in replies:
                 yield reply.model_dump_json() + "\n"
     except TuneloftError as error:
-        kinds = {"bad_input": InputError, "needs_device": DeviceBusyError}
-        refusal = {"text": str(error)} | {name: isinstance(error, kind) for name, kind in kinds.items()}
-        yield Refusal.model_validate(refusal).model_dump_json() + "\n"
+        yield Refusal.of(error).model_dump_json() + "\n"
 
 
 @router.get("/playground")

@@ -1,4 +1,4 @@
-"""The JSON API for results: answers, evaluations, rewards and their trials, comparisons and sweeps."""
+"""The JSON API for results: answers, suspect rows, evaluations, rewards, comparisons and sweeps."""
 
 from typing import Annotated, Any
 
@@ -24,6 +24,7 @@ from ...service.answers import (
     written_as,
 )
 from ...service.pairs import PairedPage
+from ...service.suspects import RunSuspects, suspects_of
 from ...service.views import ComparisonView, EvaluationView, SweepSummary, SweepView, TrialView
 from ...store.tables import Evaluation, Trial
 from ..dependencies import LARGEST, Count, EventId, RecipeValues, StartKey, Step, TheStore, described_as
@@ -71,6 +72,11 @@ def get_answers(
 def download_answers(store: TheStore, id: str, format: AnswerFormat, wanted: Wanted) -> Response:
     found = open_answers(store, id)
     return _as_file(found, format, wanted, found.job.id)
+
+
+@router.get("/runs/{id}/suspects")
+def get_suspects(store: TheStore, id: str) -> RunSuspects:
+    return suspects_of(store, id)
 
 
 @router.get("/comparison/answers")

@@ -1,4 +1,4 @@
-"""The JSON API. Each route parses, calls an operation in `service`, and shows the result."""
+"""The JSON API from data to a run: adding datasets, plans, runs, and the tokens that they need."""
 
 from typing import Annotated
 

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from ..destinations import filling
 from ..errors import ConflictError, InputError, TuneloftError
-from ..files import stays_inside
+from ..files import filling, stays_inside
 from ..protocol.specs import STAGES
+from ..queue.stalls import stall_of
 from ..service.views import RunView
 from ..store.tables import JobState, Status
 from ..units import duration
@@ -89,8 +89,8 @@ def _follow(look: Callable[[], AnyState], bar: ProgressBar, told: set[str]) -> A
 
 
 def _warnings_of(job: JobState) -> Iterator[str]:
-    if job.progress and job.progress.get("stalled"):
-        yield f"The job makes no progress. {job.progress['stalled']}"
+    if stall := stall_of(job):
+        yield f"The job makes no progress. {stall.advice}"
     if isinstance(job, RunView):
         yield from (note.text for note in job.notes if note.level == "warning")
         yield from job.verdict.warnings if job.verdict else ()
