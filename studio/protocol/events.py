@@ -103,6 +103,8 @@ class ListeningEvent(JobEvent):
 
 
 class FinishedEvent(JobEvent):
+    """This, `StoppedEvent` or `FailedEvent` ends each launch."""
+
     kind: Literal["finished"] = "finished"
     result: dict[str, Any]
 
@@ -117,7 +119,5 @@ class FailedEvent(JobEvent):
     bad_input: bool = False
 
 
-# One of these ends each launch.
-Ending = FinishedEvent | StoppedEvent | FailedEvent
 _ANY_EVENT: Any = reduce(or_, JobEvent.__subclasses__())
 EVENTS: TypeAdapter[JobEvent] = TypeAdapter(Annotated[_ANY_EVENT, Field(discriminator="kind")])
