@@ -10,7 +10,7 @@ from ..recipe import Recipe
 from .audit.report import MIXED, Source
 from .examples.mapper import FIX_THE_ROWS, Mapper, nothing_usable
 from .examples.mapping import Mapping
-from .split import Survey, lot
+from .split import Survey, random_rank
 from .table import TableFolder
 
 
@@ -51,7 +51,7 @@ def draw(
     wanted = max(1, round(own_rows * share / (1 - sum(entry.share for entry in recipe.mix))))
     showing = survey.showing(held_out_images)
     free = [row for row, prompt in survey if prompt not in held_out and prompt not in showing]
-    rows = set(sorted(free, key=lambda row: lot(recipe.seed, row))[:wanted])
+    rows = set(sorted(free, key=lambda row: random_rank(recipe.seed, row))[:wanted])
 
     note = f"{name} adds {len(rows):,} of its {len(survey.rows):,} usable rows to {own_rows:,} of your own."
     if len(rows) < wanted:

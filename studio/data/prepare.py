@@ -24,7 +24,7 @@ from ..protocol.specs import Progress
 from ..recipe import Recipe
 from ..tasks import TASKS, task_named
 from .audit.auditor import Auditor, histogram, room_for, suggest
-from .audit.offers import Offer, TemplateTrial
+from .audit.offers import Offer, TemplateSearch
 from .audit.report import MIXED, Audit, Source, source_title
 from .examples.images import NO_IMAGES, ONLY_SUPERVISED
 from .examples.mapper import FIX_THE_ROWS, Example, Mapper, nothing_usable
@@ -177,7 +177,7 @@ def _prepare(
     everything = recipe.train_on == "everything"
     encoder = encoder_of(task.name)(setup.tokenizer, setup.template, max_length, everything)
     # Reasoning that the recipe turns off is not the template's fault.
-    trial = TemplateTrial(ignored={"reasoning_dropped"} if recipe.thinking is False else set())
+    trial = TemplateSearch(ignored={"reasoning_dropped"} if recipe.thinking is False else set())
 
     with ExitStack() as files:
         prompts, held_out = split.prompts.keys(), split.held_out

@@ -111,11 +111,13 @@ class Survey:
         """Not the first rows: files are often sorted by their label."""
         if size == len(self.rows):
             return None
-        order = sorted((self._group(prompt) not in first, lot(seed, row), row) for row, prompt in self)
+        order = sorted(
+            (self._group(prompt) not in first, random_rank(seed, row), row) for row, prompt in self
+        )
         return {row for *_, row in order[:size]}
 
 
-def lot(seed: int, row: int) -> int:
+def random_rank(seed: int, row: int) -> int:
     """A row's place in a random order, which other rows' coming and going does not change."""
     return fingerprint(f"{seed} row {row}")
 

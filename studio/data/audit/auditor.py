@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...tasks import TASKS, TaskName
+from ..examples.flags import ThumbsDown
 from ..examples.mapper import Example, WithoutImage
 from ..examples.mapping import list_columns
-from ..examples.marks import ThumbsDown
 from ..examples.messages import BadRow
 from ..images.marks import MARK
 from ..records import RecordWriter, to_json

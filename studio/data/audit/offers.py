@@ -42,7 +42,7 @@ class Offer:
         return f"With `chat_template: {self.name}` the model can take them{cost}."
 
 
-class TemplateTrial:
+class TemplateSearch:
     """Keeps a row of each outline, with and without trouble, to try other templates on."""
 
     def __init__(self, ignored: set[FindingKind]) -> None:

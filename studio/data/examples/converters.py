@@ -18,10 +18,10 @@ from .messages import (
     is_conversation,
     is_turn,
     parse_cell,
-    read_calls,
     read_messages,
     read_open_transcript,
     read_system,
+    read_tool_calls,
     read_tools,
     read_transcript,
     read_turns_or_text,
@@ -213,7 +213,11 @@ class CallConverter(PairConverter):
     def _answer(self) -> list[Message]:
         if "answer" in self.templated:
             return super()._answer()
-        calls = {} if is_blank(given := unpacked(self.parts["answer"])) else {"tool_calls": read_calls(given)}
+        calls = (
+            {}
+            if is_blank(given := unpacked(self.parts["answer"]))
+            else {"tool_calls": read_tool_calls(given)}
+        )
         return [{"role": "assistant", "content": "", **calls}]
 
 
@@ -330,5 +334,5 @@ def _exchange_turns(exchange: dict[str, Any]) -> list[Message]:
     for role, keys in _EXCHANGE.items():
         if key := next((key for key in keys if key in rest), None):
             turns.append({"role": role, "content": rest.pop(key)})
-    # A mark is the answer's, and any other key is named as unused.
+    # A flag is the answer's, and any other key is named as unused.
     return [*turns[:-1], rest | turns[-1]]

@@ -18,7 +18,7 @@ from .converters import (
 )
 from .mapping import cell
 from .messages import TRUTHS, is_blank, is_conversation, unpacked
-from .prompts import read_as_prompts
+from .prompts import look_like_prompts
 from .trees import ChatGptConverter, ReplyTreeConverter
 
 LayoutKind = Literal["conversation", "pair", "preference", "text"]
@@ -223,7 +223,7 @@ def holds_only_prompts(sample: Sequence[Row]) -> bool:
 
 
 def _asks(column: str, sample: Sequence[Row]) -> bool:
-    return read_as_prompts([cell_text(cell(row.cells, column)) for row in sample])
+    return look_like_prompts([cell_text(cell(row.cells, column)) for row in sample])
 
 
 def _is_unanswered(turns: Any) -> bool:

@@ -14,10 +14,10 @@ from ...tasks import TASKS, TaskName, task_named
 from ..importing import import_file
 from ..table import Cells, Row, Skip, TableFolder, fold
 from .converters import LabelConverter
+from .flags import Flags, MarkedBad, Thumbs, ThumbsDown, is_thumb_name, sheet_errors
 from .images import NO_IMAGES, ONLY_SUPERVISED, ImagePlacer, UnusableImage, image_columns
 from .layouts import Layout, images_layout, prompts_layout, recognise
 from .mapping import Mapping, MappingError, Template, cell, list_columns, remarks_on_fields
-from .marks import MarkedBad, Marks, Thumbs, ThumbsDown, is_thumb_name, sheet_errors
 from .messages import BadRow, Message, as_context, is_answer
 from .proposals import obstacle_to_proposing, propose, text_columns
 from .usage import ColumnUsage, WatchedParts
@@ -76,7 +76,7 @@ class Mapper:
         self._thumbs = Thumbs(others, sample) if self._kind == "feedback" else None
         if self._thumbs:
             others = [name for name in others if not is_thumb_name(name)]
-        self._marks = Marks(others, sample, is_recognised="prompt" not in self._templates)
+        self._flags = Flags(others, sample, is_recognised="prompt" not in self._templates)
         # Whoever makes plain text of some columns has said what to leave out.
         image = mapping.image or (NO_IMAGES if self._kind == "text" and self._templates else None)
         self._images = ImagePlacer(table, sample, image, is_recognised="prompt" not in self._templates)
@@ -190,7 +190,7 @@ class Mapper:
 
     def _read(self, row: Row, layout: Layout) -> Example:
         cells = row.cells
-        used = {*self._in_templates, *self._marks.check_media(cells), *self._images.columns}
+        used = {*self._in_templates, *self._flags.check_media(cells), *self._images.columns}
         images = self._images.marks(row)
         parts = WatchedParts({part: cell(cells, column) for part, column in layout.parts.items()})
         for part in parts.keys() & _ASKING - self._templates.keys():
@@ -211,7 +211,7 @@ class Mapper:
             raise BadRow(ONLY_SUPERVISED)
         # A pair says for itself which side is bad, and a prompt may have no answer to judge.
         if layout.kind != "preference" and example.get("answer", "") is not None:
-            used.update(self._marks.check_answer(cells))
+            used.update(self._flags.check_answer(cells))
         used.update(layout.parts[part] for part in parts.read & layout.parts.keys() - self._templates.keys())
         errors = sheet_errors(cells, used)
         # Elsewhere than in a workbook, "#N/A" may have been typed.

@@ -28,7 +28,7 @@ ROLE_KEYS = ("role", "from", "speaker", "sender")
 CONTENT_KEYS = ("content", "value", "text", "parts", "message")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # Each key that says whether a turn is trained, and its value for "no".
-_MARKS = dict.fromkeys(
+_FLAGS = dict.fromkeys(
     ("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "train", "training", "trainable", "label"),
     False,
 ) | {"masked": True}
@@ -243,7 +243,7 @@ def _read_turn(turn: dict[str, Any]) -> list[Message]:
         message |= {key: cell_text(turn.pop(key)) for key in ("name", "tool_call_id") if turn.get(key)}
     if message["role"] == "assistant":
         given = [*parts.calls, _take(turn, "tool_calls", "function_call")]
-        if calls := [call for one in given if not is_blank(one) for call in read_calls(one)]:
+        if calls := [call for one in given if not is_blank(one) for call in read_tool_calls(one)]:
             message["tool_calls"] = calls
         elif role == "call":
             raise BadRow("A tool call names no function.")
@@ -258,12 +258,12 @@ def _read_turn(turn: dict[str, Any]) -> list[Message]:
 
 
 def _is_marked_untrained(turn: dict[str, Any], role: str) -> bool:
-    """A mark that cannot be obeyed, such as a weight of 0.5, stays in the turn."""
+    """A flag that cannot be obeyed, such as a weight of 0.5, stays in the turn."""
     untrained = False
-    for key in turn.keys() & _MARKS.keys():
+    for key in turn.keys() & _FLAGS.keys():
         truth = TRUTHS.get(cell_text(turn[key]).strip().lower())
-        untrained = untrained or truth == _MARKS[key]
-        if truth == _MARKS[key] or (truth is not None and role == "assistant"):
+        untrained = untrained or truth == _FLAGS[key]
+        if truth == _FLAGS[key] or (truth is not None and role == "assistant"):
             del turn[key]
     return untrained
 
@@ -293,7 +293,7 @@ def _checked(parts: Parts) -> Parts:
     return parts
 
 
-def read_calls(value: Any) -> list[dict[str, Any]]:
+def read_tool_calls(value: Any) -> list[dict[str, Any]]:
     parsed = parse_cell(value, "tool call")
     calls = []
     for call in parsed if isinstance(parsed, list) else [parsed]:

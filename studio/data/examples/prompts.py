@@ -17,7 +17,7 @@ _REQUEST = re.compile(
 _FEWEST, _SHARE, _LONGEST = 2, 0.7, 2000
 
 
-def read_as_prompts(texts: Sequence[str]) -> bool:
+def look_like_prompts(texts: Sequence[str]) -> bool:
     """Whether most are questions or requests. One that holds its answer ends otherwise."""
     asking = [
         text

@@ -7,8 +7,8 @@ from typing import Any
 from ...tasks.kto import describe_balance
 from ..provenance import PROVENANCE, TEACHER_COLUMN
 from ..table import Cells, fold
+from .flags import is_thumb_name
 from .mapping import list_columns
-from .marks import is_thumb_name
 from .messages import is_blank
 
 _MOST_REMARKS = 12

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from ..examples.prompts import read_as_prompts
+from ..examples.prompts import look_like_prompts
 from ..table import Row
 from .decoding import lines
 
@@ -16,7 +16,7 @@ _LINES_SAMPLED = 200
 def is_list_of_prompts(opening: str) -> bool:
     """One to a line. Prompts of several lines, with blank lines between, are read as paragraphs."""
     sample = [line for line in opening.split("\n", _LINES_SAMPLED)[:_LINES_SAMPLED] if line.strip()]
-    return read_as_prompts(sample)
+    return look_like_prompts(sample)
 
 
 def read_prompts(text: TextIO) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 from data_helpers import TRL_TEMPLATES, Prepared, assistant, byte_model, call, system, user
 
-from tuneloft.data.audit.offers import TemplateTrial
+from tuneloft.data.audit.offers import TemplateSearch
 from tuneloft.data.audit.report import view_rows
 from tuneloft.errors import InputError
 
@@ -119,7 +119,9 @@ def check_round_trip(template, scratch, seed, rows=ROWS):
 
 @pytest.mark.parametrize("file", sorted(TRL_TEMPLATES.glob("*.jinja")), ids=lambda file: file.stem)
 def test_what_is_missing_is_in_a_finding_and_nothing_else_is(file, tmp_path, monkeypatch):
-    monkeypatch.setattr(TemplateTrial, "offer", lambda *_: None)  # Tested apart, and as slow as all the rest.
+    monkeypatch.setattr(
+        TemplateSearch, "offer", lambda *_: None
+    )  # Tested apart, and as slow as all the rest.
     template = file.read_text(encoding="utf-8")
     if FOR_PICTURES.match(file.stem):
         with pytest.raises(InputError, match="fails on a plain question and answer"):

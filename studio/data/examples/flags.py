@@ -1,4 +1,4 @@
-"""Cells that judge a row: a thumb up or down, a sound beside the text, a sheet's error."""
+"""Cells that flag a row: a thumb up or down, a sound beside the text, a sheet's error."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -81,11 +81,11 @@ def is_thumb_name(column: str) -> bool:
     return fold(column) in _THUMBS
 
 
-class Marks:
-    """The columns that judge a table's rows, among those that no template takes."""
+class Flags:
+    """The columns that flag a table's rows, among those that no template takes."""
 
     def __init__(self, columns: Sequence[str], sample: Sequence[Row], is_recognised: bool) -> None:
-        """Under the user's own templates, only an outright "false" or "bad" is taken for a mark."""
+        """Under the user's own templates, only an outright "false" or "bad" is taken for a flag."""
         self._bad: dict[str, set[str]] = {}
         for column in (column for column in columns if fold(column) in _COLUMNS):
             seen = {_word(row.cells.get(column)) for row in sample} - {""}
