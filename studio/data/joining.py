@@ -15,13 +15,12 @@ from .passages import DOCUMENTS
 from .readers import folders, image_files, pdf
 from .readers.folders import Member
 from .table import Row, Skip, TableFolder, fold, row_number
+from .wording import LEFT_OUT, counted, listed
 
-# Begins each note about what was not read.
-LEFT_OUT = "Left out: "
 # Reads a file, known by a name, into a table folder.
 ReadFile = Callable[[Path, str, Path], None]
 
-_NAMES_SHOWN = 20
+_PROBLEMS_SHOWN = 20
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog|citation|notice|dataset_(info|dict)s?)(_\w*)?")
 _SPLITS = {
     "training": {"train", "training"},
@@ -103,11 +102,11 @@ def join(
         except InputError as error:
             # The table that was to say it may be among these.
             raise InputError(
-                " ".join([str(error), *(LEFT_OUT + one for one in problems[:_NAMES_SHOWN])])
+                " ".join([str(error), *(LEFT_OUT + one for one in problems[:_PROBLEMS_SHOWN])])
             ) from None
         _store(pictures, scratch, images, notes, progress)
         if others := others + [part.name for part in parts]:
-            problems.append(f"{_listed(others)}, since this is a set of images.")
+            problems.append(f"{listed(others)}, since this is a set of images.")
         notes += [LEFT_OUT + problem for problem in problems]
         return image_files.IMAGE_FOLDERS, rows
     reasons: list[str] = []
@@ -117,9 +116,9 @@ def join(
     else:
         others = sorted(others + [picture.name for picture in pictures]) if pictures else others
     if others:
-        problems.append(f"{_listed(others)} {'is' if len(others) == 1 else 'are'} in no format that is read.")
+        problems.append(f"{listed(others)} {'is' if len(others) == 1 else 'are'} in no format that is read.")
     if not parts:
-        causes = " ".join(problems[:_NAMES_SHOWN]) or "It holds no files."
+        causes = " ".join(problems[:_PROBLEMS_SHOWN]) or "It holds no files."
         raise InputError(f"Nothing in {name} can be read. {causes} Give tables, or PDF, DOCX, HTML or text.")
     notes.insert(0, _summary(chosen))
     notes += [LEFT_OUT + problem for problem in problems + reasons]
@@ -143,8 +142,8 @@ def _for_training(pictures: list[Member], problems: list[str]) -> list[Member]:
     if "training" not in splits or "held out" not in splits:
         return pictures
     problems.append(
-        f"{splits.count('held out'):,} images in a folder that is named as a split that is not for training. "
-        "Use it as `eval_dataset`."
+        f"{counted(splits.count('held out'), 'image')} in a folder that is named as a split that is not for "
+        "training. Use it as `eval_dataset`."
     )
     return [picture for picture, split in zip(pictures, splits, strict=True) if split != "held out"]
 
@@ -158,7 +157,7 @@ def _store(
     if different < len(names):
         note += f" {len(names) - different:,} of them repeat another, and are stored once."
     if unread := [picture.name for picture in pictures if picture.name not in names]:
-        note += f" {_listed(unread)} could not be, so a row that names one is skipped."
+        note += f" {listed(unread)} could not be, so a row that names one is skipped."
     notes.append(note)
 
 
@@ -175,7 +174,7 @@ def _choose(parts: list[_Part], problems: list[str]) -> list[_Part]:
 
     def leave_out(some: list[_Part], reason: str) -> None:
         if some:
-            problems.append(f"{_listed([part.name for part in some])}, {reason}")
+            problems.append(f"{listed([part.name for part in some])}, {reason}")
 
     documents = [part for part in parts if part.is_document]
     tables = [part for part in parts if not part.is_document]
@@ -197,25 +196,19 @@ def _choose(parts: list[_Part], problems: list[str]) -> list[_Part]:
     fitting = {columns for columns in rows if columns <= main or columns >= main}
     leave_out(
         [part for part in tables if part.columns not in fitting],
-        f"with other columns than most rows have ({_listed(sorted(main))}). Rename them to join it.",
+        f"with other columns than most rows have ({listed(sorted(main))}). Rename them to join it.",
     )
     return [part for part in tables if part.columns in fitting]
 
 
 def _summary(parts: list[_Part]) -> str:
     if parts[0].is_document:
-        count = sum(part.rows.table.rows for part in parts)
-        documents = f"{len(parts):,} document{'s' * (len(parts) > 1)}"
-        return f"{documents} gave {count:,} passage{'s' * (count > 1)}: {_listed([p.name for p in parts])}."
+        passages = counted(sum(part.rows.table.rows for part in parts), "passage")
+        return f"{counted(len(parts), 'document')} gave {passages}: {listed([part.name for part in parts])}."
     if len(parts) == 1:
         return f"The rows are those of {parts[0].name}."
     shards = [f"{part.name} ({part.rows.table.rows:,})" for part in parts]
-    return f"The rows of {len(parts):,} files were joined, and are numbered on: {_listed(shards)}."
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+    return f"The rows of {len(parts):,} files were joined, and are numbered on: {listed(shards)}."
 
 
 def _rows(parts: list[_Part], images: ImageWriter) -> Iterator[Row | Skip]:

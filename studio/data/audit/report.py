@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from ...errors import NotFoundError
 from ...tasks import TaskName
 from ..records import Records
+from ..wording import listed
 
 # Which file a row number refers to.
 Source = Literal["dataset", "evaluation", "mix1", "mix2", "mix3", "mix4"]
@@ -65,8 +66,7 @@ class Finding(BaseModel):
 
     @property
     def named_rows(self) -> str:
-        more = self.count - len(self.rows)
-        return ", ".join(map(str, self.rows)) + (f" and {more:,} more" if more and self.rows else "")
+        return listed(self.rows, len(self.rows), self.count)
 
 
 class Bin(BaseModel):

@@ -9,6 +9,7 @@ from ..images.decoding import BadImage
 from ..images.marks import MARK, images_of
 from ..images.references import IMAGE_KEY, is_image_part, names_in, source_of
 from ..table import Cells, Row, TableFolder, cell_text, fold
+from ..wording import counted
 from .mapping import Template, cell
 from .messages import CONTENT_KEYS, MEDIA_NAME, BadRow, Message, is_blank, is_turn, role_of, unpacked
 from .providers import read_parts
@@ -86,7 +87,7 @@ class ImagePlacer:
         if self._has_placed or self.is_off or not (count := len(self._catalog.marks)):
             return []
         return [
-            f"The data came with {count:,} image{'s' * (count > 1)}, and no row uses one. To use them, give "
+            f"The data came with {counted(count, 'image')}, and no row uses one. To use them, give "
             'a template that makes each file\'s name, such as `image: "{id}.jpg"`.'
         ]
 
@@ -192,8 +193,8 @@ def _fill(turns: Iterable[Message], marks: list[str]) -> None:
     places = [int(number) - 1 for number in slots] if all(slots) else list(range(len(slots)))
     if set(places) != set(range(len(marks))):
         raise UnusableImage(
-            f"It has {len(marks):,} image{'s' * (len(marks) != 1)}, and its prompts have "
-            f"{len(slots):,} `<image>` mark{'s' * (len(slots) != 1)}. Give each image one mark, or use none."
+            f"It has {counted(len(marks), 'image')}, and its prompts have "
+            f"{counted(len(slots), '`<image>` mark')}. Give each image one mark, or use none."
         )
     wanted = (marks[place] for place in places)
     for turn in turns:

@@ -13,6 +13,7 @@ from ...errors import InputError
 from ...tasks import TASKS, TaskName, task_named
 from ..importing import import_file
 from ..table import Cells, Row, Skip, TableFolder, fold
+from ..wording import counted
 from .converters import LabelConverter
 from .flags import Flags, MarkedBad, Thumbs, ThumbsDown, is_thumb_name, sheet_errors
 from .images import NO_IMAGES, ONLY_SUPERVISED, ImagePlacer, UnusableImage, image_columns
@@ -257,9 +258,7 @@ def table_layout(table: TableFolder) -> Layout | None:
 
 
 def nothing_usable(reasons: Counter[str], advice: str) -> InputError:
-    causes = " ".join(
-        f"{count:,} {'row' if count == 1 else 'rows'}: {reason}" for reason, count in reasons.most_common(3)
-    )
+    causes = " ".join(f"{counted(count, 'row')}: {reason}" for reason, count in reasons.most_common(3))
     if any("is marked as bad" in reason for reason in reasons):
         advice += " To learn from answers that are marked as bad, set `task: kto`."
     return InputError(f"No usable rows. {causes} {advice}")

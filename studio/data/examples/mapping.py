@@ -14,6 +14,7 @@ from ...errors import InputError
 from ...recipe import Recipe
 from ...tasks import TaskName
 from ..table import Cells, TableFolder, cell_text, fold
+from ..wording import listed
 from .messages import is_blank, unpacked
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -202,8 +203,7 @@ def cell(cells: Cells, column: str | None) -> object:
 
 
 def list_columns(columns: Sequence[str], most: int = 20) -> str:
-    shown = ", ".join(f'"{column[:60]}"' for column in columns[:most])
-    return shown + (f" and {len(columns) - most} more" if len(columns) > most else "")
+    return listed([f'"{column[:60]}"' for column in columns], most)
 
 
 def _find_path(field: str, name: str, columns: Sequence[str]) -> FieldPath | None:

@@ -17,6 +17,7 @@ from ...protocol.specs import Progress
 from .. import limits
 from ..importing import new_folder
 from ..table import Table, TableFolder, write_table
+from ..wording import counted
 from .catalog import ImageWriter, catalog_of
 from .decoding import BadImage, too_many_bytes
 from .references import unfetched_addresses
@@ -49,7 +50,7 @@ def fetch_images(earlier: TableFolder, path: Path, allow_private: bool, progress
             images.catalog.problems[one] for one in addresses if one not in images.catalog.names
         )
         causes = "".join(
-            f" {count:,} image{'s' * (count > 1)}: It {problem}" for problem, count in failures.most_common(3)
+            f" {counted(count, 'image')}: It {problem}" for problem, count in failures.most_common(3)
         )
         if failures.total() == len(addresses):
             raise InputError(f"No image could be fetched.{causes}")

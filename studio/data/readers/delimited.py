@@ -11,6 +11,7 @@ from typing import Literal, TextIO
 from .. import limits
 from ..examples.layouts import recognise
 from ..table import Row, Skip
+from ..wording import listed
 from . import grid
 from .decoding import lines
 
@@ -55,10 +56,9 @@ def _noting_joined_rows(
             joined.append(record[0])
         yield record
     if joined:
-        rows = ", ".join(map(str, joined[:_ROWS_NAMED]))
-        more = f" and {len(joined) - _ROWS_NAMED:,} more" * (len(joined) > _ROWS_NAMED)
+        rows = f"{'row' if len(joined) == 1 else 'rows'} {listed(joined, _ROWS_NAMED)}"
         notes.append(
-            f"A quoted cell holds lines that look like rows, in row{'s' * (len(joined) > 1)} {rows}{more}. "
+            f"A quoted cell holds lines that look like rows, in {rows}. "
             'If they are rows, a stray quotation mark has joined them: quote its cell, and write it as "".'
         )
 

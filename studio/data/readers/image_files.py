@@ -13,6 +13,7 @@ from ..images.catalog import ImageWriter, fold_path
 from ..images.decoding import too_many_bytes
 from ..images.references import references_in
 from ..table import Row, TableFolder
+from ..wording import listed
 from . import folders
 from .folders import Member
 
@@ -63,8 +64,7 @@ def labelled_rows(files: list[Member], name: str, notes: list[str]) -> Iterator[
             f"{name} holds images, and nothing that says what to answer for them. Put them in a folder for "
             "each label, or add a CSV with the columns `image`, `question` and `answer`."
         )
-    shown = ", ".join(f"{label} ({count:,})" for label, count in counts.most_common(20))
-    more = f" and {len(counts) - 20:,} more" if len(counts) > 20 else ""
-    notes.append(f"Each image is labelled with the name of its folder: {shown}{more}.")
+    shown = listed([f"{label} ({count:,})" for label, count in counts.most_common()])
+    notes.append(f"Each image is labelled with the name of its folder: {shown}.")
     cells = ({"image": file.name, "label": labels.get(file.name)} for file in files)
     return (Row(number, row) for number, row in enumerate(cells, 1))

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from ...errors import InputError
 from .. import limits
 from ..passages import Block, under_headings
+from ..wording import LEFT_OUT
 from . import right_to_left
 
 _LONGEST_HEADING = 150
@@ -93,7 +94,7 @@ def _paragraphs(
     if not has_text:
         raise InputError(f"{name} {next(iter(unread), 'has no text. Check that it is the right file.')}")
     for problem, pages in unread.items():
-        notes.append(f"Left out: a part of {name} ({_spans(pages)}) {problem}")
+        notes.append(f"{LEFT_OUT}a part of {name} ({_spans(pages)}) {problem}")
 
 
 def _bookmarks(document: Any) -> dict[int, set[str]]:

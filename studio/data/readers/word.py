@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 from ...errors import InputError
 from .. import limits
 from ..passages import Block, raised, under_headings
+from ..wording import LEFT_OUT
 
 _W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 # Text that Word does not show: deleted or moved while changes were tracked, or a drawing's second copy.
@@ -43,7 +44,7 @@ def read(stream: BinaryIO, name: str, notes: list[str]) -> Iterator[Block]:
     for hidden in list(body.iter(*_NOT_SHOWN)):
         hidden.clear()
     if unread := [what for tag, what in _NOT_READ.items() if body.find(f".//{{*}}{tag}") is not None]:
-        notes.append(f"Left out: the {' and '.join(unread)} of {name}. Save it as PDF to have them read.")
+        notes.append(f"{LEFT_OUT}the {' and '.join(unread)} of {name}. Save it as PDF to have them read.")
     # Word lays out its pages as it shows them, so the file has none.
     return under_headings((text, is_heading, None) for text, is_heading in _paragraphs(body, styles) if text)
 

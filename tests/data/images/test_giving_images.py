@@ -139,7 +139,7 @@ def test_a_folder_for_each_label(upload):
     shown = upload(files | {"set/README.md": "Pets and trains."})
     question = "Which label fits this image?"
     assert pairs(shown) == [(A + question, "cat"), (B + question, "train")]
-    assert any("1 images in a folder that is named as a split" in note for note in shown["notes"])
+    assert any("1 image in a folder that is named as a split" in note for note in shown["notes"])
     with pytest.raises(InputError, match="nothing that says what to answer"):
         upload(FILES)
 
