@@ -50,7 +50,7 @@ class Survey:
         first_about: dict[str, int] = {}
         table = mapper.table.table
         for done, row in enumerate(mapper.table.with_unreadable(), 1):
-            progress("Checking rows", done, table.rows + table.unreadable)
+            progress("Checking rows", done, table.source_rows)
             item = mapper.read(row) if isinstance(row, Row) else row
             if isinstance(item, Skip):
                 self.skip_reasons[item.reason] += 1

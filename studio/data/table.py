@@ -65,6 +65,11 @@ class Table(BaseModel):
     # The different images that are stored with it.
     images: int = 0
 
+    @property
+    def source_rows(self) -> int:
+        """Readable or not."""
+        return self.rows + self.unreadable
+
 
 class Edit(BaseModel):
     """How a version differs from the one that it was edited from."""

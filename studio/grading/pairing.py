@@ -106,7 +106,11 @@ def pair_answers(
         )
     rows.sort(key=_order)
     return Pairing(
-        *(main, rows, comparisons, before.scores, after.scores),
+        measure=main,
+        rows=rows,
+        comparisons=comparisons,
+        base=before.scores,
+        tuned=after.scores,
         summary=summarise(before, after),
         labels=after.labels,
         warnings=list(dict.fromkeys(warnings)),

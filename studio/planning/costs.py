@@ -95,8 +95,8 @@ class Setup:
 
     @property
     def has_flash(self) -> bool:
-        """Whether attention takes a shared prefix's keys without its queries, as a CPU's does too."""
-        return self.device.kind == "cpu" or self.precision == "bf16"
+        """Whether attention takes a shared prefix's keys without its queries."""
+        return has_bf16_kernels(self.device, self.precision)
 
     @property
     def trainable_weights(self) -> int:
@@ -113,8 +113,13 @@ class Setup:
         return self.shape.packed_weights or (self.shape.quantisable_weights if self.method == "qlora" else 0)
 
 
+def has_bf16_kernels(device: Device, precision: Precision) -> bool:
+    """A CPU has plain stand-ins for them, in any precision."""
+    return device.kind == "cpu" or precision == "bf16"
+
+
 def obstacle_to_tuning(shape: ModelShape, device: Device, precision: Precision) -> str | None:
-    return shape.obstacle(has_bf16_kernels=device.kind == "cpu" or precision == "bf16")
+    return shape.obstacle(has_bf16_kernels(device, precision))
 
 
 def optimizer_bytes(recipe: Recipe, trainable_weights: int) -> int:

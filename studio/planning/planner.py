@@ -342,8 +342,7 @@ def _tiling_notes(work: Work, chosen: Execution) -> Iterator[Note]:
 def _refusal(work: Work, chosen: Execution) -> Note:
     problem = (
         f"{METHOD_NAMES[chosen.method]} needs at least {size(chosen.peak_bytes)}, which does not fit with "
-        "room "
-        f"to spare in the {size(work.available_bytes)} available on {work.device.name}."
+        f"room to spare in the {size(work.available_bytes)} available on {work.device.name}."
     )
     if chosen.tiled and work.free_ram is not None:
         ample = replace(work, free_ram=None)

@@ -93,7 +93,13 @@ class Work:
             return False
         budget = max(round_up(self.longest_row), max(map(sum, self.sample_steps)))
         apart = Setup(
-            *(self.recipe, self.shape, self.device, "lora", "tuned", self.precision, budget),
+            recipe=self.recipe,
+            shape=self.shape,
+            device=self.device,
+            method="lora",
+            engine="tuned",
+            precision=self.precision,
+            token_budget=budget,
             checkpointed_layers=0,
             compile=self.device.kind != "cpu",
             trained_share=self.trained_share,
@@ -136,8 +142,8 @@ class Work:
     def obstacle_to_tuning(self) -> str | None:
         if self.images and self.recipe.train_vision:
             return "it has no backward pass through a vision tower"
-        has_flash = self.device.kind == "cpu" or self.precision == "bf16"
-        if self.images and self.images.tower.two_way_layers and not has_flash:
+        has_kernels = costs.has_bf16_kernels(self.device, self.precision)
+        if self.images and self.images.tower.two_way_layers and not has_kernels:
             return "its kernel for attention within images needs bf16, and so an Ampere GPU or a newer one"
         return costs.obstacle_to_tuning(self.shape, self.device, self.precision)
 

@@ -168,7 +168,7 @@ LAYOUTS = [
 def recognise(columns: Iterable[str], sample: Sequence[Row] = ()) -> Layout | None:
     """By the names alone, unless there is a sample of rows."""
     columns = list(columns)
-    by_name = {fold(column): column for column in reversed(columns)}
+    by_name = _by_name(columns)
     for known in [*LAYOUTS, *_turns_by_any_name(columns, sample)]:
         parts = _claim(by_name, known.columns)
         if parts.keys() != known.columns.keys():
@@ -188,7 +188,7 @@ def recognise(columns: Iterable[str], sample: Sequence[Row] = ()) -> Layout | No
 
 def images_layout(columns: Iterable[str]) -> Layout | None:
     """For a table with images, in which no other layout was found."""
-    by_name = {fold(column): column for column in reversed(list(columns))}
+    by_name = _by_name(columns)
     for name, converter, answers in (
         ("Images and labels", LabelConverter, ("label", "labels", "class", "category")),
         ("Images and captions", CaptionConverter, ("caption", "text", "description", *_ANSWERS)),
@@ -201,7 +201,7 @@ def images_layout(columns: Iterable[str]) -> Layout | None:
 
 def prompts_layout(columns: Iterable[str]) -> Layout:
     """For GRPO, whichever parts there are: it needs no answer, and a template may be the prompt."""
-    by_name = {fold(column): column for column in reversed(list(columns))}
+    by_name = _by_name(columns)
     return Layout(
         "Prompts", "pair", _claim(by_name, _PAIR | {"prompt": (*_PROMPTS, "text")} | _AROUND_A_PAIR)
     )
@@ -246,6 +246,11 @@ def _turns_by_any_name(columns: list[str], sample: Sequence[Row]) -> list[KnownL
     return [
         _turns("Messages", (fold(found[0]),), lambda value: _is_turns(value) and len(unpacked(value)) > 1)
     ]
+
+
+def _by_name(columns: Iterable[str]) -> dict[str, str]:
+    """Of two that fold alike, the first."""
+    return {fold(column): column for column in reversed(list(columns))}
 
 
 def _claim(by_name: dict[str, str], wanted: Columns) -> dict[str, str]:

@@ -308,10 +308,10 @@ def preview(table: TableFolder, mapping: Mapping, limit: int = 5) -> ExamplePrev
         if len(examples) >= max(limit, PREVIEW_ROWS) or len(skipped) >= 2000:
             break
     problem = None
-    if not examples and len(skipped) == table.table.rows + table.table.unreadable:
+    if not examples and len(skipped) == table.table.source_rows:
         problem = str(nothing_usable(Counter(skip.reason for skip in skipped), FIX_THE_ROWS))
     notes = mapper.notes()
-    if notes and (read := len(examples) + len(skipped)) < table.table.rows + table.table.unreadable:
+    if notes and (read := len(examples) + len(skipped)) < table.table.source_rows:
         notes.append(f"These notes go by the first {read:,} rows. The audit covers them all.")
     return ExamplePreview(
         recognised,
