@@ -25,19 +25,18 @@ from ..recipe import Recipe
 from ..tasks import TASKS, task_named
 from .audit.auditor import Auditor, histogram, room_for, suggest
 from .audit.offers import Offer, TemplateSearch
-from .audit.report import MIXED, Audit, Source, source_title
-from .examples.images import NO_IMAGES, ONLY_SUPERVISED
-from .examples.mapper import FIX_THE_ROWS, Example, Mapper, nothing_usable
+from .audit.report import Audit, Source, source_title
+from .examples.mapper import Example, Mapper, nothing_usable
 from .examples.mapping import Mapping
 from .images.sight import sight_of, why_blind
 from .images.store import IMAGES, ImageStore
 from .importing import new_folder, no_progress
-from .mixing import Draw, draw, mixed_mappers
-from .split import Split, Survey
+from .mixing import mixed_mappers
+from .selection import RowSelection, select_rows
 from .table import Skip, TableFolder, texts_in
 from .tokens.encoders import encoder_of
 from .tokens.token_file import TokenFile
-from .tokens.tokenizer import replacement_template, set_up_tokenizer
+from .tokens.tokenizer import Tokenization, replacement_template, set_up_tokenizer
 
 _SETTINGS = {
     *("model", "start_from", "chat_template", "thinking", "special_tokens"),
@@ -82,13 +81,14 @@ def prepare_data(
     mappers |= mixed_mappers(recipe, mix_tables, mappers["dataset"].task)
     if task_named(recipe.task).writes_answers and context_length:
         context_length = _room_for_prompts(recipe, context_length)
-    folders = tokenizer_folder, model_folder or tokenizer_folder
+    model_folder = model_folder or tokenizer_folder
+    folders = tokenizer_folder, model_folder
     path = cache / _key(recipe, mappers.values(), folders, context_length, may_be_empty, inherited)
     if not path.exists():
+        rows = select_rows(recipe, mappers, inherited, progress)
         with new_folder(path) as folder:
-            audit = _prepare(
-                folder, recipe, mappers, folders, context_length, progress, may_be_empty, inherited
-            )
+            preparation = _Preparation(folder, recipe, rows, tokenizer_folder, model_folder, context_length)
+            audit = preparation.run(progress, may_be_empty)
             (folder / "audit.json").write_text(audit.model_dump_json(indent=2), encoding="utf-8")
     return path
 
@@ -135,147 +135,159 @@ def _key(recipe: Recipe, mappers: Iterable[Mapper], folders: Iterable[Path], *ot
     return digest.hexdigest()[:32]
 
 
-def _prepare(
-    folder: Path,
-    recipe: Recipe,
-    mappers: dict[Source, Mapper],
-    folders: tuple[Path, Path],
-    context_length: int | None,
-    progress: Progress,
-    may_be_empty: bool,
-    inherited: Sequence[int],
-) -> Audit:
-    dataset, (tokenizer_folder, model_folder) = mappers["dataset"], folders
-    task = TASKS[dataset.task]
-    survey = Survey(dataset, progress)
-    if count := survey.skip_reasons[ONLY_SUPERVISED]:
-        raise InputError(
-            f"{count:,} of the rows have images, and {task.name.upper()} cannot learn from images. Set "
-            f"`task: sft`, or `image: {NO_IMAGES}` to train on the text alone."
+class _Preparation:
+    """Fills one prepared folder."""
+
+    def __init__(
+        self,
+        folder: Path,
+        recipe: Recipe,
+        rows: RowSelection,
+        tokenizer_folder: Path,
+        model_folder: Path,
+        context_length: int | None,
+    ) -> None:
+        self._folder, self._recipe, self._rows = folder, recipe, rows
+        self._tokenizer_folder, self._model_folder = tokenizer_folder, model_folder
+        self._task = TASKS[rows.mappers["dataset"].task]
+        self._context_length = context_length
+        self._max_length = min(recipe.max_length, context_length or recipe.max_length)
+
+    def run(self, progress: Progress, may_be_empty: bool) -> Audit:
+        recipe, rows = self._recipe, self._rows
+        if rows.has_images and (blind := why_blind(self._model_folder, recipe.model)):
+            raise InputError(blind)
+        progress("Loading the tokenizer", 0, 0)
+        setup = self._save_tokenizer()
+        # Reasoning that the recipe turns off is not the template's fault.
+        search = TemplateSearch(ignored={"reasoning_dropped"} if recipe.thinking is False else set())
+        auditor, offer = self._tokenise(setup, search, progress), None
+        # No other template has a place for an image.
+        if setup.template and not rows.has_images:
+            offer = search.offer(self._tokenizer_folder, recipe, self._task.name, rows.has_reasoning)
+        for id, (source, _) in auditor.images.items():
+            ImageStore(self._folder / IMAGES).take(id, ImageStore(rows.mappers[source].table.path / IMAGES))
+        return self._audit(setup, auditor, offer, may_be_empty)
+
+    def _save_tokenizer(self) -> Tokenization:
+        source, target, rows = self._tokenizer_folder, self._folder / "tokenizer", self._rows
+        seeing = (self._model_folder, target) if rows.has_images else None
+        setup = set_up_tokenizer(source, self._recipe, self._task.has_prompts, rows.has_reasoning, seeing)
+        if sight_of(setup.tokenizer) and not seeing:
+            # A run on text that goes on from one with images hands on its processor.
+            target.mkdir(exist_ok=True)
+            for file in source.glob("*processor_config.json"):
+                shutil.copyfile(file, target / file.name)
+        setup.tokenizer.save_pretrained(target)
+        return setup
+
+    def _tokenise(self, setup: Tokenization, search: TemplateSearch, progress: Progress) -> Auditor:
+        rows, task, max_length = self._rows, self._task.name, self._max_length
+        everything = self._recipe.train_on == "everything"
+        encoder = encoder_of(task)(setup.tokenizer, setup.template, max_length, everything)
+        prompts, held_out = rows.split.prompts.keys(), rows.split.held_out
+        with ExitStack() as files:
+            auditor = Auditor(
+                self._folder, files, setup.tokenizer, task, max_length, prompts, held_out, rows.survey.images
+            )
+            for source, mapper in rows.mappers.items():
+                stage = "Tokenising" if source == "dataset" else f"Tokenising {source_title(source)}"
+                taken = rows.taken_from(source)
+                for batch in _batches(_examples(mapper, stage, progress)):
+                    wanted = {
+                        item.row: item
+                        for item in batch
+                        if isinstance(item, Example) and (taken is None or item.row in taken)
+                    }
+                    results = encoder.encode(list(wanted.values()))
+                    for item in batch:
+                        if isinstance(item, Skip):
+                            auditor.add_skip(source, item, mapper.table.cells(item.row))
+                        elif item.row in wanted:
+                            encoded = next(results)
+                            auditor.add(source, item, encoded)
+                            search.add(item, encoded)
+                        elif source == "dataset":
+                            auditor.leave_out(item.row)
+                auditor.findings.explain("unused_columns", source, mapper.column_notes())
+        return auditor
+
+    def _audit(self, setup: Tokenization, auditor: Auditor, offer: Offer | None, may_be_empty: bool) -> Audit:
+        mappers, task, tokenizer = self._rows.mappers, self._task, setup.tokenizer
+        train, held_out = TokenFile(self._folder / "train"), TokenFile(self._folder / "held_out")
+        sizes = np.array(auditor.lengths or [0])
+        longest = int(sizes.max())
+        roomy = room_for(longest, self._context_length)
+        longer = roomy if roomy > self._max_length else None
+        kept: dict[Source, TokenFile] = {"dataset": train, "evaluation": held_out}
+        for source, tokens_kept in kept.items():
+            if source in mappers and not (len(tokens_kept) or may_be_empty):
+                advice = _advice(longer, int(sizes.min()), roomy, offer)
+                problem = nothing_usable(auditor.findings.skip_reasons[source], advice)
+                raise problem if source == "dataset" else InputError(f"In the evaluation dataset: {problem}")
+
+        table = mappers["dataset"].table.table
+        tokens, trained = int(train.lengths.sum()), int(train.trained.sum())
+        learnt_from = [mapper.table.table for source, mapper in mappers.items() if source != "evaluation"]
+        image_tokens = [count for _, count in auditor.images.values()]
+        return Audit(
+            task=task.name,
+            layout=mappers["dataset"].describe(),
+            checksum=table.checksum,
+            source_rows=table.source_rows,
+            skipped_rows=auditor.findings.skip_reasons["dataset"].total(),
+            train_rows=len(train) // task.rows_per_example,
+            held_out_rows=len(held_out) // task.rows_per_example,
+            tokens=tokens,
+            trained_tokens=trained,
+            trained_share=trained / max(tokens, 1),
+            max_length=self._max_length,
+            suggested_max_length=suggest(sizes, self._context_length),
+            median_length=int(np.median(sizes)),
+            longest=longest,
+            histogram=histogram(sizes),
+            findings=auditor.findings.summarise(longer, setup.thinking, offer),
+            stop_token=tokenizer.eos_token,
+            stop_token_id=tokenizer.eos_token_id,
+            stop_token_ids=sorted(auditor.stop_ids | {tokenizer.eos_token_id}),
+            new_token_ids=setup.new_token_ids,
+            vocabulary_size=max(tokenizer.get_vocab().values()) + 1,
+            thinking=setup.thinking,
+            notes=[*self._notes_on_reading(setup), *self._notes_on_tokens(auditor, longest, len(held_out))],
+            rows_without_answers=auditor.rows_without_answers,
+            teachers=sorted({name for one in learnt_from for name in one.teachers}),
+            images=len(image_tokens),
+            image_tokens=sum(image_tokens),
+            most_image_tokens=max(image_tokens, default=0),
+            image_uses=len(auditor.image_uses),
+            image_use_tokens=sum(auditor.image_uses),
         )
-    if not survey.rows:
-        raise nothing_usable(survey.skip_reasons, FIX_THE_ROWS)
-    share = 0 if "evaluation" in mappers else recipe.holdout
-    split = survey.split(recipe.model_copy(update={"holdout": share}), inherited)
-    judged = Survey(mappers["evaluation"]) if _needs_survey_of_evaluation(mappers) else None
-    draws = _draws(recipe, mappers, split, survey, judged, progress)
-    has_images = survey.images or (judged and judged.images) or any(one.has_images for one in draws.values())
-    if has_images and (blind := why_blind(model_folder, recipe.model)):
-        raise InputError(blind)
-    data_has_reasoning = survey.has_reasoning or any(one.has_reasoning for one in draws.values())
 
-    progress("Loading the tokenizer", 0, 0)
-    seeing = (model_folder, folder / "tokenizer") if has_images else None
-    setup = set_up_tokenizer(tokenizer_folder, recipe, task.has_prompts, data_has_reasoning, seeing)
-    if sight_of(setup.tokenizer) and not seeing:
-        # A run on text that goes on from one with images hands on its processor.
-        for file in tokenizer_folder.glob("*processor_config.json"):
-            (folder / "tokenizer").mkdir(exist_ok=True)
-            shutil.copyfile(file, folder / "tokenizer" / file.name)
-    setup.tokenizer.save_pretrained(folder / "tokenizer")
-    max_length = min(recipe.max_length, context_length or recipe.max_length)
-    everything = recipe.train_on == "everything"
-    encoder = encoder_of(task.name)(setup.tokenizer, setup.template, max_length, everything)
-    # Reasoning that the recipe turns off is not the template's fault.
-    trial = TemplateSearch(ignored={"reasoning_dropped"} if recipe.thinking is False else set())
+    def _notes_on_reading(self, setup: Tokenization) -> list[str]:
+        rows, dataset = self._rows, self._rows.mappers["dataset"]
+        notes = dataset.table.table.notes + dataset.notes() + setup.notes
+        notes += rows.split.notes + [one.note for one in rows.draws.values()]
+        for source, mapper in rows.mappers.items():
+            own = (note for note in mapper.table.table.notes + mapper.notes() if note not in notes)
+            notes += [f"In {source_title(source)}: {note}" for note in own]
+        return notes
 
-    with ExitStack() as files:
-        prompts, held_out = split.prompts.keys(), split.held_out
-        auditor = Auditor(
-            folder, files, setup.tokenizer, dataset.task, max_length, prompts, held_out, survey.images
-        )
-        for source, mapper in mappers.items():
-            stage = "Tokenising" if source == "dataset" else f"Tokenising {source_title(source)}"
-            taken = split.taken if source == "dataset" else draws[source].rows if source in draws else None
-            for batch in _batches(_examples(mapper, stage, progress)):
-                wanted = {
-                    item.row: item
-                    for item in batch
-                    if isinstance(item, Example) and (taken is None or item.row in taken)
-                }
-                results = encoder.encode(list(wanted.values()))
-                for item in batch:
-                    if isinstance(item, Skip):
-                        auditor.add_skip(source, item, mapper.table.cells(item.row))
-                    elif item.row in wanted:
-                        encoded = next(results)
-                        auditor.add(source, item, encoded)
-                        trial.add(item, encoded)
-                    elif source == "dataset":
-                        auditor.leave_out(item.row)
-            auditor.findings.explain("unused_columns", source, mapper.column_notes())
-    # No other template has a place for an image.
-    can_change = setup.template and not has_images
-    offer = trial.offer(tokenizer_folder, recipe, task.name, data_has_reasoning) if can_change else None
-    for id, (source, _) in auditor.images.items():
-        ImageStore(folder / IMAGES).take(id, ImageStore(mappers[source].table.path / IMAGES))
-    image_tokens = [tokens for _, tokens in auditor.images.values()]
-
-    train, held = TokenFile(folder / "train"), TokenFile(folder / "held_out")
-    sizes = np.array(auditor.lengths or [0])
-    longest = int(sizes.max())
-    roomy = room_for(longest, context_length)
-    longer = roomy if roomy > max_length else None
-    kept: dict[Source, TokenFile] = {"dataset": train, "evaluation": held}
-    for source, tokens_kept in kept.items():
-        if source in mappers and not (len(tokens_kept) or may_be_empty):
-            advice = _advice(longer, int(sizes.min()), roomy, offer)
-            problem = nothing_usable(auditor.findings.skip_reasons[source], advice)
-            raise problem if source == "dataset" else InputError(f"In the evaluation dataset: {problem}")
-
-    notes = dataset.table.table.notes + dataset.notes() + setup.notes
-    notes += split.notes + [one.note for one in draws.values()]
-    for source, mapper in mappers.items():
-        own = (note for note in mapper.table.table.notes + mapper.notes() if note not in notes)
-        notes += [f"In {source_title(source)}: {note}" for note in own]
-    if max_length < min(recipe.max_length, longest) and not task.writes_answers:
-        notes.append(f"The model takes {max_length:,} tokens at most, so rows are cut there.")
-    if longest > roomy and context_length:
-        notes.append(
-            f"The longest row has {longest:,} tokens, and no maximum length holds more than {roomy:,} with "
-            "this model. Shorten such rows, or split them into several."
-        )
-    if share and not len(held):
-        spared = "images" if survey.images else "prompts"
-        notes.append(f"No rows are held out: there are too few different {spared} to spare any.")
-    if not task.writes_answers and (unused := auditor.never_trained(recipe.special_tokens)):
-        notes.append(f"No trained text holds {', '.join(unused[:10])}, so the model will not write it.")
-    if recipe.train_on != "answers" and task.weighs_tokens:
-        notes.append(f"{dataset.task.upper()} learns from answers alone, so `train_on` has no effect.")
-    tokens, trained = int(train.lengths.sum()), int(train.trained.sum())
-    learnt_from = [mapper.table.table for source, mapper in mappers.items() if source != "evaluation"]
-    return Audit(
-        task=dataset.task,
-        layout=dataset.describe(),
-        checksum=dataset.table.table.checksum,
-        source_rows=dataset.table.table.rows + dataset.table.table.unreadable,
-        skipped_rows=auditor.findings.skip_reasons["dataset"].total(),
-        train_rows=len(train) // task.rows_per_example,
-        held_out_rows=len(held) // task.rows_per_example,
-        tokens=tokens,
-        trained_tokens=trained,
-        trained_share=trained / max(tokens, 1),
-        max_length=max_length,
-        suggested_max_length=suggest(sizes, context_length),
-        median_length=int(np.median(sizes)),
-        longest=longest,
-        histogram=histogram(sizes),
-        findings=auditor.findings.summarise(longer, setup.thinking, offer),
-        stop_token=setup.tokenizer.eos_token,
-        stop_token_id=setup.tokenizer.eos_token_id,
-        stop_token_ids=sorted(auditor.stop_ids | {setup.tokenizer.eos_token_id}),
-        new_token_ids=setup.new_token_ids,
-        vocabulary_size=max(setup.tokenizer.get_vocab().values()) + 1,
-        thinking=setup.thinking,
-        notes=notes,
-        rows_without_answers=auditor.rows_without_answers,
-        teachers=sorted({name for table in learnt_from for name in table.teachers}),
-        images=len(image_tokens),
-        image_tokens=sum(image_tokens),
-        most_image_tokens=max(image_tokens, default=0),
-        image_uses=len(auditor.image_uses),
-        image_use_tokens=sum(auditor.image_uses),
-    )
+    def _notes_on_tokens(self, auditor: Auditor, longest: int, held_out_rows: int) -> Iterator[str]:
+        recipe, task = self._recipe, self._task
+        if self._max_length < min(recipe.max_length, longest) and not task.writes_answers:
+            yield f"The model takes {self._max_length:,} tokens at most, so rows are cut there."
+        if self._context_length and longest > (roomy := room_for(longest, self._context_length)):
+            yield (
+                f"The longest row has {longest:,} tokens, and no maximum length holds more than {roomy:,} "
+                "with this model. Shorten such rows, or split them into several."
+            )
+        if self._rows.held_out_share and not held_out_rows:
+            spared = "images" if self._rows.survey.images else "prompts"
+            yield f"No rows are held out: there are too few different {spared} to spare any."
+        if not task.writes_answers and (unused := auditor.never_trained(recipe.special_tokens)):
+            yield f"No trained text holds {', '.join(unused[:10])}, so the model will not write it."
+        if recipe.train_on != "answers" and task.weighs_tokens:
+            yield f"{task.name.upper()} learns from answers alone, so `train_on` has no effect."
 
 
 def _advice(longer: int | None, shortest: int, most: int, offer: Offer | None) -> str:
@@ -287,32 +299,8 @@ def _advice(longer: int | None, shortest: int, most: int, offer: Offer | None) -
     return f"Set `max_length: {longer}`." if longer else "Correct the rows, or choose another model."
 
 
-def _needs_survey_of_evaluation(mappers: dict[Source, Mapper]) -> bool:
-    evaluation = mappers.get("evaluation")
-    return evaluation is not None and (MIXED[0] in mappers or bool(evaluation.table.table.images))
-
-
-def _draws(
-    recipe: Recipe,
-    mappers: dict[Source, Mapper],
-    split: Split,
-    own: Survey,
-    judged: Survey | None,
-    progress: Progress,
-) -> dict[Source, Draw]:
-    if not (mixed := [source for source in MIXED if source in mappers]):
-        return {}
-    judged_on = set(judged.prompts) if judged else split.held_out
-    images = (judged or own).images_with(judged_on)
-    own_rows = sum(split.prompts[prompt] for prompt in split.trained)
-    return {
-        source: draw(recipe, place, mappers[source], own_rows, judged_on, images, progress)
-        for place, source in enumerate(mixed)
-    }
-
-
 def _examples(mapper: Mapper, stage: str, progress: Progress) -> Iterator[Example | Skip]:
-    total = mapper.table.table.rows + mapper.table.table.unreadable
+    total = mapper.table.table.source_rows
     for done, item in enumerate(mapper, 1):
         progress(stage, done, total)
         yield item
