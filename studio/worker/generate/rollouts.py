@@ -7,7 +7,6 @@ from ...data.records import Records
 from ...grading.graders import GradedPrompt, score_texts
 from ...grading.scorer import Scorer
 from ...protocol.rewards import SourcePrompt
-from ...recipe.reward import Score
 
 
 class Request(SourcePrompt):
@@ -25,18 +24,10 @@ def text_of(tokenizer: Any, ids: Sequence[int], stop_ids: Collection[int] = ()) 
     return str(tokenizer.backend_tokenizer.decode(written, skip_special_tokens=False)).strip()
 
 
-def judge_answers(
-    scorer: Scorer, requests: Sequence[Request], texts: list[str], ids: list[list[int]] | None, seed: int
-) -> list[dict[str, Score]]:
-    """For each answer, every reward's score by name."""
-    questions = [
-        GradedPrompt(one.row, one.messages, one.answer or "", columns=one.columns) for one in requests
-    ]
-    return score_texts(scorer, questions, texts, ids, seed)
-
-
 def score_answers(
     scorer: Scorer, requests: Sequence[Request], texts: list[str], ids: list[list[int]], seed: int
 ) -> list[dict[str, float | None]]:
-    judged = judge_answers(scorer, requests, texts, ids, seed)
-    return [{name: score.value for name, score in scores.items()} for scores in judged]
+    """For each answer, every reward's score by name."""
+    prompts = [GradedPrompt(one.row, one.messages, one.answer or "", columns=one.columns) for one in requests]
+    scored = score_texts(scorer, prompts, texts, ids, seed)
+    return [{name: score.value for name, score in scores.items()} for scores in scored]

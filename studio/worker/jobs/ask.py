@@ -13,7 +13,6 @@ from ...data.images.marks import images_of
 from ...data.records import Records
 from ...endpoints import Endpoint, Reply, RequestRefusedError, key_for
 from ...errors import InputError, TuneloftError
-from ...grading.calls import calls_as_text, calls_of
 from ...grading.graders import GradedPrompt, reward_answers
 from ...grading.greedy import GreedyClient
 from ...grading.pairing import pair_answers, write_rows
@@ -22,7 +21,7 @@ from ...protocol.outside import GIVEN_ANSWERS, GIVEN_VERDICT
 from ...protocol.specs import AskSpec, Progress
 from ...protocol.verdict import Answer, AnsweredRow, Verdict
 from ..reporting import progress_reporter
-from ..teach.asking import as_api_messages, instructed
+from ..teach.asking import as_api_messages, as_graded, instructed
 
 KEY_VARIABLE = "OUTSIDE_API_KEY"
 AT_ONCE = 4
@@ -122,6 +121,5 @@ def _kept_replies(path: Path) -> Iterator[tuple[int, Reply]]:
 
 
 def _as_answer(reply: Reply) -> Answer:
-    calls = calls_of({"tool_calls": [{"function": call} for call in reply.tool_calls]})
-    text = f"{reply.text}\n{calls_as_text(calls)}".strip()
+    text = as_graded({"content": reply.text, "tool_calls": [{"function": call} for call in reply.tool_calls]})
     return Answer(text=text, stopped=not reply.cut_off, score=0, loss=None)

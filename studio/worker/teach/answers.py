@@ -12,11 +12,11 @@ from ...data.json_schemas import JsonSchema
 from ...data.records import to_json
 from ...data.table import Row, Skip, TableFolder, cell_text
 from ...grading.catalog import check_rewards
+from ...grading.graders import GradedPrompt, score_texts
 from ...grading.scorer import Scorer, weighted_sum
 from ...protocol.specs import GenerateSpec
 from ...tasks import REWARDED_TASK
-from ..generate.rollouts import Request, judge_answers
-from .asking import instructed
+from .asking import as_graded, instructed
 from .interface import Drop, MadeRow, Topic, text_and_reasoning
 from .journal import JournalEntry
 from .replies import json_in
@@ -61,21 +61,20 @@ class AnswerMaker:
         if self._scorer is None:
             return
         due = [
-            (Request(row=topic.row, **topic.source), answer["content"], entry)
+            (GradedPrompt.of_example(topic.row, topic.source, {}), as_graded(answer), entry)
             for topic, entries in answered
             for entry in entries
             if entry.score is None and not isinstance(answer := self._answer(entry), Drop)
         ]
-        if due:
-            requests, texts, entries = map(list, zip(*due, strict=True))
-            for entry, scores in zip(
-                entries, judge_answers(self._scorer, requests, texts, None, 0), strict=True
-            ):
-                values = {name: score.value for name, score in scores.items()}
-                # Counted as 0, a judge's silence would make a good answer the rejected one.
-                silent = [one for one in self._settings.graders if values[one.name] is None]
-                if len(silent) < len(values) and not any(one.is_judge for one in silent):
-                    entry.score = weighted_sum(self._settings.graders, values)
+        if not due:
+            return
+        prompts, texts, entries = zip(*due, strict=True)
+        for entry, scores in zip(entries, score_texts(self._scorer, prompts, texts), strict=True):
+            values = {name: score.value for name, score in scores.items()}
+            # Counted as 0, a judge's silence would make a good answer the rejected one.
+            silent = [one for one in self._settings.graders if values[one.name] is None]
+            if len(silent) < len(values) and not any(one.is_judge for one in silent):
+                entry.score = weighted_sum(self._settings.graders, values)
 
     def rows(self, topic: Topic, entries: list[JournalEntry]) -> Iterator[MadeRow | Drop]:
         scored = []
@@ -83,7 +82,7 @@ class AnswerMaker:
             if isinstance(answer := self._answer(entry), Drop):
                 yield answer
             elif self._scorer and entry.score is None:
-                yield Drop(topic.row, "ungraded", answer["content"])
+                yield Drop(topic.row, "ungraded", as_graded(answer))
             else:
                 scored.append((entry.score or 0.0, answer))
         if scored:
@@ -93,14 +92,14 @@ class AnswerMaker:
         settings = self._settings
         (high, best), (low, worst) = (pick(scored, key=lambda one: one[0]) for pick in (max, min))
         if settings.min_score is not None and high < settings.min_score:
-            return Drop(topic.row, "low", f"{high:g} for: {best['content']}")
+            return Drop(topic.row, "low", f"{high:g} for: {as_graded(best)}")
         prompt = instructed(topic.source["messages"], settings.system if settings.keep_system else None)
         cells: dict[str, Any]
         if settings.keep == "best":
             # Earlier answers in a conversation are not the teacher's.
             cells = {"messages": [*as_context(prompt), best]}
         elif high == low or best == worst:
-            return Drop(topic.row, "tie", f"{high:g} for: {best['content']}")
+            return Drop(topic.row, "tie", f"{high:g} for: {as_graded(best)}")
         else:
             cells = {"prompt": prompt, "chosen": [best], "rejected": [worst]}
         cells |= {"tools": topic.tools} if topic.tools else {}

@@ -147,6 +147,19 @@ def test_a_grader_reads_the_sources_answer_and_a_row_without_one_is_not_kept(tmp
     assert (exchanges(job.rows), job.dropped) == ([("Q0", "3")], {"ungraded": 4})
 
 
+def test_graders_see_an_answers_calls(tmp_path):
+    names = iter(["wrong", "look", "other"])
+    looks = "def looks(completions, **_): return [float('look' in c[0]['content']) for c in completions]"
+
+    def calling(asked):
+        return completion(None, tool_calls=[{"function": {"name": next(names), "arguments": "{}"}}])
+
+    graders = [{"name": "looks", "code": looks}]
+    job = write(tmp_path, prompts(1), calling, graders=graders, samples=3, concurrency=1)
+
+    assert job.rows[0]["messages"][-1]["tool_calls"][0]["function"]["name"] == "look"
+
+
 def test_scores_are_not_asked_for_again(tmp_path):
     calls = tmp_path / "calls"
     code = f"def noted(completions, **_):\n    open({str(calls)!r}, 'a').write('x' * len(completions))\n"
