@@ -1,30 +1,30 @@
 """A teacher on this machine: a finished run, a Hub model or a folder, through the generator."""
 
+import json
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoTokenizer
+from llguidance import LLMatcher
 
 from ...data.examples.messages import BadRow
-from ...data.tokens.chat_template import ChatTemplate
 from ...endpoints import Reply
 from ...errors import InputError
-from ...models.bases import base_folder
 from ...models.snapshots import download_weights, find_model
-from ...protocol.chat import fixed_text
-from ...protocol.manifest import Manifest
+from ...protocol.chat import Chunk, ToolCall, fixed_text
 from ...protocol.specs import GenerateSpec, Progress
-from ..generate.generator import Generator, Sampling, stop_ids_of
-from ..generate.json_grammar import JsonGrammar
-from ..generate.requests import GenerationRequest
+from ...protocol.tool_use import ToolOffer
+from ..generate.chat.grammar import SPACING
+from ..generate.chat.reading import ReplyReader
+from ..generate.chat.served import ServedModel
+from ..generate.generator import Generator
+from ..generate.requests import GenerationRequest, Sampling
 from ..generate.rollouts import text_of
-from ..generate.scheduler import BatchScheduler, context_of
-from ..model.inference import InferenceModel, Weights
+from ..generate.scheduler import BatchScheduler
+from ..model.inference import InferenceModel
 from ..model.memory import out_of_memory_means, retry_with_less
-from ..model.precision import DTYPES, native_precision
+from ..model.precision import DTYPES
 from .interface import Drop, Topic
 from .journal import Journal, JournalEntry, Key
 
@@ -33,6 +33,12 @@ TOO_LARGE = (
 )
 # A process that runs out of RAM is killed, and cannot try again with less.
 CPU_BATCH = 8
+
+
+class _Prompt(NamedTuple):
+    text: str
+    ids: list[int]
+    offer: ToolOffer
 
 
 class _Answer(NamedTuple):
@@ -55,14 +61,13 @@ class LocalWriter:
         self._spec, self._schema, self._journal = spec, schema, journal
         self._tell, self._progress = tell, progress
         self._asked: dict[Key, Topic] = {}
-        self._unanswered: dict[Key, list[int]] = {}
+        self._unanswered: dict[Key, _Prompt] = {}
         self._writing: dict[GenerationRequest, _Answer] = {}
         self._batch = spec.settings.at_once
         if not (torch.cuda.is_available() or spec.settings.concurrency):
             self._batch = CPU_BATCH
         self._scheduler: BatchScheduler
         self._is_loaded = False
-        self._system: str | None = None
 
     def ask(self, topic: Topic, sample: int) -> None:
         self._asked[topic.row, sample] = topic
@@ -88,7 +93,7 @@ class LocalWriter:
         begun = {answer.key for answer in self._writing.values()}
         for key, prompt in self._unanswered.items():
             if key not in begun:
-                self._submit(key, prompt)
+                self._submit(key, prompt.ids)
         ended: list[Key] = []
         while not ended:
             for event in self._scheduler.step():
@@ -102,9 +107,9 @@ class LocalWriter:
         settings = self._spec.settings
         request = GenerationRequest(
             prompt,
-            min(settings.max_tokens, self._context - len(prompt)),
+            min(settings.max_tokens, self._teacher.context - len(prompt)),
             Sampling(settings.temperature),
-            constraint=self._grammar.matcher() if self._grammar else None,
+            constraint=self._matcher.deep_copy() if self._matcher else None,
         )
         self._scheduler.submit(request)
         self._writing[request] = _Answer(key, time.time(), [])
@@ -117,77 +122,99 @@ class LocalWriter:
         return self._batch > 0
 
     def _load(self) -> None:
+        self._teacher = teacher = self._find()
+        self._progress(f"Loading {self._spec.teacher}", 0, 0)
         loaded = InferenceModel()
-        stops = self._load_run(loaded, self._spec.weights) if self._spec.weights else self._load_model(loaded)
-        model, weights = loaded.model, loaded.weights
-        assert weights
-        self._context = context_of(model)
-        self._generator = Generator(model, DTYPES[weights.precision], stop_ids_of(model, stops), self._tell)
+        loaded.load(teacher.weights)
+        # Added tokens get their first embeddings at random.
+        torch.manual_seed(teacher.recipe.seed)
+        loaded.fit(teacher.adapter, teacher.vocabulary_size)
+        dtype = DTYPES[teacher.weights.precision]
+        self._generator = Generator(loaded.model, dtype, teacher.stop_ids, self._tell)
         self._scheduler = self._generator.scheduler(self._batch, keeps_cache=True)
-        self._grammar = None
-        try:
-            if self._schema is not None:
-                self._grammar = JsonGrammar(self._schema, self._tokenizer, self._generator.stop_ids)
-        except ValueError as error:
-            self._tell(f"The teacher cannot be held to the schema ({error}). Misfits are dropped.")
+        self._matcher = None if self._schema is None else self._matcher_for(self._schema)
         self._is_loaded = True
 
-    def _load_run(self, loaded: InferenceModel, result: Path) -> list[int]:
-        manifest = Manifest.load(result)
-        adapter = None if manifest.method == "full" else result
-        self._read_tokenizer(result, manifest.recipe.trust_remote_code)
-        self._system = fixed_text(manifest.recipe.system or "")
-        folder = base_folder(manifest, self._progress) if adapter else result
-        self._progress(f"Loading {self._spec.teacher}", 0, 0)
-        loaded.load(Weights.of(manifest, folder, adapter))
-        # Added tokens get their first embeddings at random.
-        torch.manual_seed(manifest.recipe.seed)
-        loaded.fit(adapter, manifest.vocabulary_size)
-        return manifest.stop_token_ids
-
-    def _load_model(self, loaded: InferenceModel) -> list[int]:
-        found = find_model(self._spec.settings.teacher.model)
-        self._read_tokenizer(found.snapshot.path, trust_remote_code=False)
-        download_weights(found, self._progress)
-        self._progress(f"Loading {self._spec.teacher}", 0, 0)
-        loaded.load(Weights(found.snapshot.path, native_precision(), frozenset(), trust_remote_code=False))
-        return [self._tokenizer.convert_tokens_to_ids(self._template.stop)]
-
-    def _read_tokenizer(self, folder: Path, trust_remote_code: bool) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        if not self._tokenizer.chat_template:
+    def _find(self) -> ServedModel:
+        """A model that cannot teach is refused before its weights are downloaded."""
+        found = None
+        if self._spec.weights:
+            teacher = ServedModel.of_run(self._spec.weights, True, self._progress)
+        else:
+            teacher = ServedModel.untrained(found := find_model(self._spec.settings.teacher.model))
+        if not teacher.template:
             raise InputError(
                 f"{self._spec.teacher} has no chat template, so it takes no instructions. "
                 "Choose its Instruct version as the teacher."
             )
-        self._template = ChatTemplate(self._tokenizer)
+        if found:
+            download_weights(found, self._progress)
+        return teacher
 
-    def _prompt(self, topic: Topic) -> list[int] | Drop:
-        messages = topic.messages
-        if self._system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._system}, *messages]
+    def _matcher_for(self, schema: dict[str, Any]) -> LLMatcher | None:
         try:
-            text = self._template.request(messages, topic.tools)
+            grammar = LLMatcher.grammar_from_json_schema(schema, SPACING)
+            matcher = LLMatcher(self._teacher.vocabulary, grammar, log_level=0)
+        except InputError:
+            problem = "llguidance cannot read its tokenizer"
+        except ValueError as error:
+            problem = str(error)
+        else:
+            if not matcher.is_error():
+                return matcher
+            problem = matcher.get_error().partition("\n")[0]
+        self._tell(f"The teacher cannot be held to the schema ({problem}). Misfits are dropped.")
+        return None
+
+    def _prompt(self, topic: Topic) -> _Prompt | Drop:
+        teacher, messages = self._teacher, topic.messages
+        assert teacher.template
+        if (system := fixed_text(teacher.recipe.system)) and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        try:
+            text = teacher.template.request(messages, topic.tools)
         except BadRow as refusal:
             return Drop(topic.row, "refused", str(refusal))
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False)
-        if len(ids) >= self._context:
-            return Drop(
-                topic.row, "refused", f"It has {len(ids):,} tokens, and the context {self._context:,}."
-            )
-        return ids
+        ids: list[int] = teacher.tokenizer.encode(text, add_special_tokens=False)
+        if len(ids) >= teacher.context:
+            detail = f"It has {len(ids):,} tokens, and the context {teacher.context:,}."
+            return Drop(topic.row, "refused", detail)
+        return _Prompt(text, ids, _offer_of(topic.tools or []))
 
-    def _keep(self, written: _Answer) -> Key:
-        (key, asked_at, answer), stops = written, self._generator.stop_ids
-        prompt = self._unanswered.pop(key)
-        reply = Reply(
-            text=text_of(self._tokenizer, answer, stops),
-            cut_off=answer[-1] not in stops,
-            prompt_tokens=len(prompt),
-            completion_tokens=len(answer),
-        )
-        seconds = time.time() - asked_at
+    def _keep(self, answer: _Answer) -> Key:
+        (row, sample), reply = answer.key, self._reply(self._unanswered.pop(answer.key), answer.ids)
+        seconds = time.time() - answer.asked_at
         self._journal.add(
-            JournalEntry(row=key[0], sample=key[1], reply=reply, asked_at=asked_at, seconds=seconds)
+            JournalEntry(row=row, sample=sample, reply=reply, asked_at=answer.asked_at, seconds=seconds)
         )
-        return key
+        return answer.key
+
+    def _reply(self, prompt: _Prompt, ids: list[int]) -> Reply:
+        """With reasoning and calls apart, as a server gives them: each family marks those in its own way."""
+        teacher = self._teacher
+        reply = Reply(
+            text=text_of(teacher.tokenizer, ids, teacher.stop_ids),
+            cut_off=ids[-1] not in teacher.stop_ids,
+            prompt_tokens=len(prompt.ids),
+            completion_tokens=len(ids),
+        )
+        # Held to a schema, it is JSON from its first token, even where the prompt has opened a thought.
+        if teacher.form and not self._matcher:
+            parts = list(ReplyReader(teacher.form, prompt.text, prompt.offer).add(reply.text, is_last=True))
+            reply.text, reply.reasoning = (
+                "".join(part.text for part in parts if isinstance(part, Chunk) and part.kind == kind)
+                for kind in ("text", "reasoning")
+            )
+            reply.tool_calls = [
+                {"name": part.name, "arguments": json.dumps(part.arguments)}
+                for part in parts
+                if isinstance(part, ToolCall)
+            ]
+        return reply
+
+
+def _offer_of(tools: list[Any]) -> ToolOffer:
+    """Not `ToolOffer.of`: a dataset's tools are often looser than the API allows."""
+    functions = [tool["function"] for tool in tools if isinstance(tool["function"], dict)]
+    schemas = {str(one.get("name")): one.get("parameters") for one in functions}
+    return ToolOffer(tools, {name: one if isinstance(one, dict) else {} for name, one in schemas.items()})

@@ -8,8 +8,9 @@ from typing import Any
 from ....data.tokens.codec import any_of
 from ....data.tokens.reply_form import NAME, CallSyntax, PairSyntax, ReplyForm
 from ....protocol.tool_use import ToolOffer
-from ..json_grammar import SPACING
 
+# A small model that may write any white space often writes nothing else.
+SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = "/(?s:.*)/"
 # A string with one of these is written as JSON, so that the library enforces it.
 _STRING_LIMITS = {"pattern", "format", "minLength", "maxLength"}

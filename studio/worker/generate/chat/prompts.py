@@ -46,7 +46,7 @@ def prompts_for(question: AnyQuestion, model: ServedModel) -> list[PreparedPromp
     offer, sent = _usable(question.offer, model, notes), SentImages()
     messages = read_messages(with_images_as_text(question.messages, sent.mark_for))
     if sent.contents:
-        model.open_its_eyes()
+        model.accept_images()
         if model.manifest and not model.manifest.image_probes and question.tuned:
             notes.append("This run was trained on text alone.")
     if model.template:

@@ -20,6 +20,7 @@ from ....models.bases import base_folder, doubt_about
 from ....models.catalog import SMALLEST_THAT_SEES
 from ....models.snapshots import Found
 from ....protocol.manifest import Manifest
+from ....protocol.specs import Progress
 from ....recipe import Recipe
 from ...model.precision import native_precision
 from ...model.weights import Weights
@@ -42,11 +43,11 @@ class ServedModel:
     image_processor: Any = None
 
     @classmethod
-    def of_run(cls, source: Path, tuned: bool) -> Self:
+    def of_run(cls, source: Path, tuned: bool, progress: Progress = lambda *_: None) -> Self:
         manifest = Manifest.load(source)
         recipe, is_whole = manifest.recipe, tuned and manifest.method == "full"
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=recipe.trust_remote_code)
-        folder = source if is_whole else base_folder(manifest, lambda *_: None)
+        folder = source if is_whole else base_folder(manifest, progress)
         adapter = None if manifest.method == "full" else source
         weights = Weights.of(manifest, folder, adapter)
         return cls(recipe, tokenizer, weights, manifest.base.weight_bytes, adapter, manifest, is_whole)
@@ -80,7 +81,7 @@ class ServedModel:
         except BadRow as refusal:
             raise InputError(f"{self.recipe.model} cannot chat. {refusal} Use /v1/completions.") from None
 
-    def open_its_eyes(self) -> None:
+    def accept_images(self) -> None:
         """A run that trained on images scales them as it did then, and others by their recipe's size."""
         if self.image_processor:
             return
