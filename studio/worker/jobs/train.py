@@ -140,7 +140,8 @@ class Training:
             self.supervisor.release()
         with Tracking(self.folder, self.recipe, self.resumed_step) as tracking:
             meter = Meter(self.steps, learning.total_steps, learning.eval_steps)
-            step, last_held_out_loss = self._finish() if self.only_finishes else self._train(meter, tracking)
+            self.monitor = monitor = self._monitor(meter, tracking)
+            step, last_held_out_loss = self._finish(monitor) if self.only_finishes else self._train(monitor)
 
             announce(self.folder, "Saving the result")
             self.supervisor.release()
@@ -192,10 +193,9 @@ class Training:
         spans = chain(*map(self.held_out.images, range(len(self.held_out))), *map(self.train.images, rows))
         read_once(self.images, self.model, self.dtype, spans, self.folder)
 
-    def _train(self, meter: Meter, tracking: Tracking) -> tuple[int, float | None]:
-        """The last step, and its held-out loss."""
+    def _monitor(self, meter: Meter, tracking: Tracking) -> Monitor:
         total, seconds = self.plan.learning.total_steps, self.plan.execution.step_seconds
-        self.monitor = Monitor(
+        return Monitor(
             self.trainer,
             meter,
             Adviser(self.plan, self.steps.tokens_before(total) / seconds),
@@ -204,21 +204,25 @@ class Training:
             after_evaluation=self._after_evaluation,
             publish_checkpoint=self._publish_checkpoint,
         )
-        self.trainer.add_callback(self.monitor)
+
+    def _train(self, monitor: Monitor) -> tuple[int, float | None]:
+        """The last step, and its held-out loss."""
+        self.trainer.add_callback(monitor)
         resumed = str(self.checkpoints.path(self.resumed_step)) if self.resumed_step else None
         self.trainer.train(resume_from_checkpoint=resumed)
         step: int = self.trainer.state.global_step
-        if step < total and not self.monitor.ended_early:
+        if step < self.plan.learning.total_steps and not monitor.ended_early:
             raise Stopped
-        return step, self.monitor.held_out_loss
+        return step, monitor.held_out_loss
 
-    def _finish(self) -> tuple[int, float | None]:
+    def _finish(self, monitor: Monitor) -> tuple[int, float | None]:
         """The resumed step, and its held-out loss."""
         step, total = self.resumed_step, self.plan.learning.total_steps
         announce(self.folder, f"Measuring step {step:,}")
         # Engines ask it how much room to leave.
         self.trainer.create_optimizer()
         figures = self.trainer.held_out_figures()
+        monitor.defer_stops()
         if "loss" in figures:
             self.folder.append(HeldOutEvent.model_validate({"step": step, **figures}))
         tell(self.folder, Note(text=f"Finished at step {step:,} of {total:,}, as asked."))

@@ -115,15 +115,18 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
     def stop_requested(self) -> bool:
         return self._signalled or self._folder.stop_request.exists()
 
+    def defer_stops(self) -> None:
+        """From here on there is work to lose, so a stop waits until that is saved."""
+        for request in STOP_SIGNALS:
+            signal.signal(request, self._request_stop)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         compiling = ". Compiling its kernels can take minutes" if self._plan.execution.compile else ""
         announce(self._folder, f"Checking the engine on this model{compiling}")
         self._start_engine()
         if state.global_step == 0:
             self._evaluate(0)
-        # From here on there is work to lose, so a stop waits for the step and saves it.
-        for request in STOP_SIGNALS:
-            signal.signal(request, self._request_stop)
+        self.defer_stops()
         announce(self._folder, "Training")
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
         self._meter.restart()

@@ -1,7 +1,9 @@
 """The search for suspect rows at the end of a real run."""
 
+import signal
+
 import pytest
-from worker_jobs import CLOSE, PAIRS, Job, in_process
+from worker_jobs import CLOSE, PAIRS, Job, in_process, stop_at_step_2
 
 from tuneloft.protocol.suspects import SUSPECTS, Suspects
 
@@ -71,6 +73,26 @@ def test_a_failed_search_is_said_and_costs_no_result(tmp_path, tiny_model):
 
     assert job.ending == "finished"
     assert "The search for suspect rows failed (ZeroDivisionError" in job.notes
+
+
+def stop_in_the_search():
+    from tuneloft.worker.train.suspects import SuspectSearch
+
+    search = SuspectSearch.run
+
+    def stopped(self, seconds):
+        signal.raise_signal(signal.SIGTERM)
+        search(self, seconds)
+
+    SuspectSearch.run = stopped
+
+
+@pytest.mark.slow
+def test_a_stop_only_skips_the_search_of_a_run_that_was_finished_early(tmp_path, tiny_model):
+    job = Job(tmp_path, tiny_model, holdout=0).train(stop_at_step_2)
+    job.folder.finish_request.touch()
+
+    assert "skipped on request" in suspects(job.train(stop_in_the_search)).coverage
 
 
 def _loss(folder, place):
