@@ -1,6 +1,6 @@
 """Answers to one prompt from the model that a recipe would start with, loaded as training loads it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..model.loading import load_model, restore_weights  # isort: skip (Unsloth is first)
 
@@ -8,6 +8,8 @@ from transformers import AutoTokenizer
 
 from ...data.examples.mapper import Example
 from ...data.examples.messages import BadRow
+from ...data.images.marks import images_of
+from ...data.images.store import IMAGES, ImageStore
 from ...data.tokens.chat_template import ChatTemplate
 from ...errors import InputError
 from ...protocol.job_folder import JobFolder
@@ -17,7 +19,9 @@ from ..jobs import prepare
 from ..model.memory import out_of_memory_means
 from ..model.precision import DTYPES
 from ..reporting import announce, progress_reporter
-from .generator import Generator, Sampling, stop_ids_of
+from ..vision.source import ImageSource, RowImage, load_image_processor
+from .generator import Generator, stop_ids_of
+from .requests import GenerationRequest, Sampling
 from .rollouts import text_of
 
 
@@ -36,11 +40,7 @@ def write_samples(spec: TrialSpec, example: Example, folder: JobFolder) -> Sampl
     tokenizer = AutoTokenizer.from_pretrained(
         folder.data / "tokenizer", trust_remote_code=recipe.trust_remote_code
     )
-    try:
-        asked = ChatTemplate(tokenizer).request(example.data["messages"], example.data.get("tools"))
-    except BadRow as refusal:
-        raise InputError(f"Row {example.row:,}: {refusal} Choose another row.") from None
-    prompt = tokenizer.encode(asked, add_special_tokens=False)
+    prompt, images = _prompt_of(example, tokenizer, spec, folder)
     if len(prompt) > prepared.audit.max_length:
         raise InputError(f"Row {example.row:,} is longer than max_length. Choose another row, or raise that.")
 
@@ -52,16 +52,36 @@ def write_samples(spec: TrialSpec, example: Example, folder: JobFolder) -> Sampl
 
     stops, notes = stop_ids_of(model, prepared.audit.stop_token_ids), list[str]()
     generator = Generator(model, DTYPES[prepared.plan.execution.precision], stops, notes.append)
-    answers: list[list[int]] = [[] for _ in range(recipe.num_generations)]
     limit, progress = recipe.max_completion_length, progress_reporter(folder)
-    steps = generator.stream([prompt] * len(answers), limit, Sampling(recipe.temperature))
-    for done, tokens in enumerate(steps, start=1):
-        progress("Writing samples", done, limit)
-        for place, token in tokens.items():
-            answers[place].append(token)
-
+    written: dict[GenerationRequest, list[int]] = {
+        GenerationRequest(prompt, limit, Sampling(recipe.temperature), images=images): []
+        for _ in range(recipe.num_generations)
+    }
+    for events in generator.scheduler(len(written), len(prompt) + limit).finish(list(written)):
+        for event in events:
+            assert event.token is not None
+            written[event.request].append(event.token)
+        progress("Writing samples", max(map(len, written.values())), limit)
+    answers = list(written.values())
     if cut_off := sum(ids[-1] not in stops for ids in answers):
         notes.append(
             f"{cut_off} of the {len(answers)} samples were cut off at the answer length, {limit:,} tokens."
         )
     return Samples([text_of(tokenizer, ids, stops) for ids in answers], answers, notes)
+
+
+def _prompt_of(
+    example: Example, tokenizer: Any, spec: TrialSpec, folder: JobFolder
+) -> tuple[list[int], tuple[RowImage, ...]]:
+    messages = example.data["messages"]
+    try:
+        template = ChatTemplate(tokenizer)
+        text = template.request(messages, example.data.get("tools"))
+    except BadRow as refusal:
+        raise InputError(f"Row {example.row:,}: {refusal} Choose another row.") from None
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    if not (template.sight and (images := images_of(messages))):
+        return ids, ()
+    # The table's own, since `max_rows` may have left this row out of the prepared folder.
+    store, processor = ImageStore(spec.table / IMAGES), load_image_processor(folder.data / "tokenizer")
+    return ids, ImageSource(store.open, processor).of(template.sight.spans(tokenizer, ids, images))

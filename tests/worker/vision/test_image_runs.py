@@ -11,7 +11,9 @@ from worker_jobs import CLOSE, Job, evaluate, in_one_process, in_process
 
 from tuneloft.errors import InputError
 from tuneloft.protocol.chat import Question, UntrainedModel
-from tuneloft.protocol.specs import ExportSpec
+from tuneloft.protocol.job_folder import JobFolder
+from tuneloft.protocol.specs import ExportSpec, TrialSpec
+from tuneloft.recipe import Recipe
 
 SETTINGS = {"rows": swatch_rows(), "max_image_size": 64, "holdout": 0.2, "suspect_rows": 4}
 LEARNING = {"max_steps": 30, "batch_size": 8, "learning_rate": 0.02, "warmup": 0, "schedule": "constant"}
@@ -110,6 +112,20 @@ def test_a_later_evaluation_looks_at_its_own_images(trained, tmp_path):
     verdict = in_one_process(evaluate, trained.folder.result, file, tmp_path)["finished"][0]["result"]
 
     assert (verdict["answered"], verdict["tuned"]["exact_match"]) == (4, 1)
+
+
+def test_samples_for_the_graders_are_written_with_the_image_in_sight(trained, tmp_path):
+    settings = {"start_from": "earlier", "graders": ["exact_match"], "temperature": 0.05}
+    recipe = Recipe.model_validate(trained.recipe.model_dump() | settings | {"max_completion_length": 4})
+    table, reports = trained.folder.path.parent / "table", []
+    for position in (0, 1):
+        shutil.copytree(trained.folder.result, JobFolder(job := tmp_path / f"trial-{position}").start)
+        spec = TrialSpec(kind="sample", recipe=recipe, table=table, position=position)
+        reports.append(in_process(run_job, job, spec, {})["result"])
+
+    assert reports[0]["answer"] != reports[1]["answer"]
+    for report in reports:
+        assert [one["text"] for one in report["texts"]] == [report["answer"]] * 2
 
 
 def test_a_chat_answers_by_the_image_that_it_is_sent(trained, model, tiny_model):
