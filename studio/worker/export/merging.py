@@ -30,7 +30,7 @@ from ..model.weights import Weights
 
 INDEX_FILE = "model.safetensors.index.json"
 # A base stored as one huge file is written as several, and memory holds two of them at most.
-SHARD_BYTES = 2 * 2**30
+SHARD_BYTES = 2**30
 # With less RAM free, it holds one.
 SHARDS_OF_RAM_TO_OVERLAP = 4
 THREADS = 4
