@@ -51,3 +51,11 @@ def announce(folder: JobFolder, stage: str) -> None:
 def tell(folder: JobFolder, note: Note) -> None:
     print(note.text, flush=True)
     folder.append(NoteEvent(**note.model_dump()))
+
+
+def inform(folder: JobFolder, text: str) -> None:
+    tell(folder, Note(text=text))
+
+
+def warn(folder: JobFolder, text: str) -> None:
+    tell(folder, Note(text=text, level="warning"))

@@ -14,13 +14,12 @@ from ...hardware.processor import cpu
 from ...models.packing import FUSED_FAMILIES
 from ...models.towers import two_way_layers
 from ...planning.costs import is_long, layers_that_ram_holds, optimizer_bytes
-from ...planning.plan import Note
 from ...planning.prefixes import FEWEST_REPEATS, SharedRows
 from ...planning.steps import full_lengths, share_out
 from ..distributed import ranks
 from ..model.memory import Result, free_memory
 from ..model.precision import DTYPES
-from ..reporting import tell
+from ..reporting import tell, warn
 from ..train.trainer import EngineTrainer
 from . import check, image_check, shortcut_checks
 from .interface import Engine, MemoryLimits, TokenRow, why_unsuitable
@@ -40,7 +39,7 @@ class EngineFactory:
         inputs = trainer.inputs
         self._trainer, self._recipe, self._steps = trainer, inputs.recipe, inputs.steps
         self._model: Any = trainer.model
-        self._images = inputs.images
+        self._folder, self._images = inputs.folder, inputs.images
         self._plan, self._task, self._train = inputs.prepared.plan, inputs.task, inputs.train
         self._dtype = DTYPES[self._plan.execution.precision]
         self._temperature = self._recipe.temperature if self._task.writes_answers else 1.0
@@ -80,7 +79,7 @@ class EngineFactory:
         """A shortcut that fails its check is left out for the rest of the run, which is told why."""
         if self._in_triton and (failure := _attempt(self._check_triton_kernels)[1]):
             self._in_triton = False
-            self._warn(f"Our Triton kernels are not used, and torch's slower ones are: {failure}.")
+            warn(self._folder, f"Our Triton kernels are not used, and torch's slower ones are: {failure}.")
         engine, agreement = self._checked_with_or_without_sharing(limits)
         said = self._describe(limits, agreement)
         if self._in_fp8:
@@ -90,7 +89,7 @@ class EngineFactory:
             rounded, failure = _attempt(lambda: self._checked_in_fp8(limits, expected))
             if rounded is None:
                 self._in_fp8 = False
-                self._warn(f"FP8 is not used, and the run goes on in 16 bits: {failure}.")
+                warn(self._folder, f"FP8 is not used, and the run goes on in 16 bits: {failure}.")
                 return self.tuned(limits)
             engine, moved = rounded
             said += f" Frozen weights are then multiplied in FP8, which moves that loss by {moved:.2%}."
@@ -103,8 +102,9 @@ class EngineFactory:
             row = self._shortest_row_with_images()
             if failure := _attempt(lambda: image_check.check_features(self._model, self._dtype, row))[1]:
                 self._from_pixels = True
-                self._warn(
-                    f"Training reads each image again at every use. With its kept features, {failure}."
+                warn(
+                    self._folder,
+                    f"Training reads each image again at every use. With its kept features, {failure}.",
                 )
         engine = PaddedEngine(
             self._model,
@@ -147,7 +147,7 @@ class EngineFactory:
         built = built or self._checked(limits)
         # Only now is it known that sharing was to blame.
         if why := self._why_unshared:
-            self._warn(f"Shared prefixes are computed for each row, which is slower: {why}.")
+            warn(self._folder, f"Shared prefixes are computed for each row, which is slower: {why}.")
             self._why_unshared = None
         return built
 
@@ -223,9 +223,6 @@ class EngineFactory:
         )
         steps = (SharedRows.of_step(self._steps, self._train, step) for step in range(count))
         return [step.share_out(ranks.count())[ranks.own()] for step in steps]
-
-    def _warn(self, text: str) -> None:
-        tell(self._trainer.inputs.folder, Note(text=text, level="warning"))
 
     def _expected_lengths(self, limits: MemoryLimits) -> list[list[int]]:
         if self._task.writes_answers:

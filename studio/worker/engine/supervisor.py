@@ -11,7 +11,7 @@ from ...planning.plan import Note
 from ...protocol.events import EngineEvent
 from ...protocol.job_folder import JobFolder
 from ..model.memory import Result, free_memory, out_of_memory_means, retry_with_less
-from ..reporting import tell
+from ..reporting import inform, tell, warn
 from .interface import Engine, MemoryLimits, why_unsuitable
 
 # Builds an engine within limits, tries its largest batch, and says what it found.
@@ -61,7 +61,7 @@ class EngineSupervisor:
             except Exception as error:
                 reason = why_unsuitable(error)
             self._tuned, self._refusal = None, f"The tuned path is not used: {reason}."
-            tell(self._folder, Note(text=f"{self._refusal} Unsloth's slower stock path is.", level="warning"))
+            warn(self._folder, f"{self._refusal} Unsloth's slower stock path is.")
             self.release()
         engine, reason = self._stock(self._limits)
         return self._announce("stock", engine, self._refusal or reason)
@@ -104,5 +104,5 @@ class EngineSupervisor:
             self._limits, change = replace(limits, offloaded_layers=more), f"{more} layers' inputs in RAM"
         else:
             return False
-        tell(self._folder, Note(text=f"Out of memory: going on with {change}. The result is the same."))
+        inform(self._folder, f"Out of memory: going on with {change}. The result is the same.")
         return True

@@ -16,11 +16,10 @@ import torch
 
 from ...errors import TuneloftError
 from ...planning.costs import SAMPLING_TOKENS
-from ...planning.plan import Note
 from ..distributed import ranks
 from ..model.memory import out_of_memory_means, retry_with_less
 from ..model.precision import DTYPES
-from ..reporting import announce, tell
+from ..reporting import announce, inform
 from .generator import Generator, Sampling, requests_for
 
 if TYPE_CHECKING:
@@ -38,9 +37,9 @@ def builtin_sampler(
     inputs: "TrainingInputs", model: Any, stop_ids: Collection[int], resources: ExitStack | None = None
 ) -> Sampler:
     """As many answers at a time as fit. Its graphs and its cache last until `resources` is closed."""
-    recipe, say = inputs.recipe, partial(tell, inputs.folder)
+    recipe, say = inputs.recipe, partial(inform, inputs.folder)
     dtype = DTYPES[inputs.prepared.plan.execution.precision]
-    generator = Generator(model, dtype, stop_ids, tell=lambda text: say(Note(text=text)))
+    generator = Generator(model, dtype, stop_ids, say)
     longest = int(inputs.steps.lengths.max())
     most_rows = max(1, min(SAMPLING_TOKENS // longest, inputs.steps.batch_size // ranks.count()))
     scheduler = generator.scheduler(most_rows, longest, keeps_cache=True)
@@ -60,7 +59,7 @@ def builtin_sampler(
         def halve() -> bool:
             nonlocal most_rows, scheduler
             if most_rows := most_rows // 2:
-                say(Note(text=f"Out of memory: going on with {most_rows} answers at a time."))
+                say(f"Out of memory: going on with {most_rows} answers at a time.")
                 scheduler = generator.scheduler(most_rows, longest)
             return most_rows > 0
 

@@ -1,6 +1,7 @@
 """The evaluate job: a result and its base on any table, loaded as a user would load them."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,6 @@ from ...data.table import TableFolder
 from ...errors import InputError
 from ...home import Home
 from ...models.bases import base_folder, doubt_about
-from ...planning.plan import Note
 from ...protocol.job_folder import JobFolder
 from ...protocol.manifest import Manifest
 from ...protocol.specs import EvaluateSpec, TrainedRows
@@ -22,7 +22,7 @@ from ...recipe import Recipe
 from ..model.inference import InferenceModel, Weights
 from ..model.memory import out_of_memory_means
 from ..model.precision import DTYPES
-from ..reporting import announce, progress_reporter, tell
+from ..reporting import announce, inform, progress_reporter, warn
 from ..verdict.evaluator import Evaluator, ModelOutputs
 from ..verdict.for_graders import held_out_columns
 from ..verdict.held_out import HeldOut
@@ -40,13 +40,13 @@ def _evaluate(spec: EvaluateSpec, folder: JobFolder, afterwards: ExitStack) -> V
     manifest, progress = Manifest.load(spec.source), progress_reporter(folder)
     base = base_folder(manifest, progress)
     if doubt := doubt_about(manifest.base):
-        tell(folder, Note(text=doubt, level="warning"))
+        warn(folder, doubt)
     config = AutoConfig.from_pretrained(base, trust_remote_code=manifest.recipe.trust_remote_code)
     context = getattr(config.get_text_config(), "max_position_embeddings", None)
     held_out = _read_rows(spec, manifest, base, context, folder, afterwards)
     doubts = _doubts(spec, manifest, held_out)
     for doubt in doubts:
-        tell(folder, Note(text=doubt, level="warning"))
+        warn(folder, doubt)
     loaded, is_full = InferenceModel(), manifest.method == "full"
 
     def measure(who: str) -> ModelOutputs:
@@ -55,7 +55,7 @@ def _evaluate(spec: EvaluateSpec, folder: JobFolder, afterwards: ExitStack) -> V
             DTYPES[manifest.plain_precision],
             held_out,
             progress,
-            lambda text: tell(folder, Note(text=text)),
+            partial(inform, folder),
         )
         measurements = evaluator.score(who)
         evaluator.answer(who, measurements, held_out.questions_in(spec.answers))
@@ -128,7 +128,7 @@ def _read_rows(
     for finding in held_out.audit.findings:
         if finding.source == "evaluation" and finding.level == "warning" and finding.kind != "overlap":
             left_out = " They are left out." if finding.detail.startswith("They are skipped") else ""
-            tell(folder, Note(text=f"{finding.title}: {finding.count:,}.{left_out}", level="warning"))
+            warn(folder, f"{finding.title}: {finding.count:,}.{left_out}")
     return held_out
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from statistics import fmean
 
 from ...data.content_ids import id_of_file
@@ -13,7 +14,6 @@ from ...errors import InputError
 from ...files import atomic_write, remove, remove_partial, write_whole
 from ...grading.scorer import Scorer
 from ...home import Home
-from ...planning.plan import Note
 from ...protocol.events import CheckpointEvent
 from ...protocol.generation import (
     REPLIES_FILE,
@@ -26,7 +26,7 @@ from ...protocol.generation import (
 )
 from ...protocol.job_folder import JobFolder
 from ...protocol.specs import GenerateSpec, Progress
-from ..reporting import progress_reporter, tell
+from ..reporting import progress_reporter, warn
 from ..teach.answers import AnswerMaker
 from ..teach.interface import Drop, Maker, Topic, Writer
 from ..teach.journal import Journal
@@ -104,16 +104,15 @@ def _writer(
     progress: Progress,
     stack: ExitStack,
 ) -> Writer:
-    def warn(text: str) -> None:
-        tell(folder, Note(text=text, level="warning"))
-
     if endpoint := spec.settings.teacher.endpoint:
         lent = Home.from_environment().endpoint_key(key_name(folder.path.name, origin_of(endpoint.url)))
-        writer = RemoteWriter(spec, endpoint, lent or key_for(endpoint), maker.schema, journal, warn)
+        writer = RemoteWriter(
+            spec, endpoint, lent or key_for(endpoint), maker.schema, journal, partial(warn, folder)
+        )
         return stack.enter_context(closing(writer))
     from ..teach.local import LocalWriter
 
-    return LocalWriter(spec, maker.schema, journal, warn, progress)
+    return LocalWriter(spec, maker.schema, journal, partial(warn, folder), progress)
 
 
 def _reporter(
@@ -151,7 +150,7 @@ def _gather(
     remove(table_in(folder.result))
     for written in (rows_file(folder.result), table_in(folder.result)):
         remove_partial(written)
-    with atomic_write(rows_file(folder.result)) as partial, partial.open("wb") as file:
+    with atomic_write(rows_file(folder.result)) as unfinished, unfinished.open("wb") as file:
         for topic in (one for one in _topics(maker, tally) if one.row in schedule.done):
             entries, unanswered = schedule.replies_to(topic)
             timed += entries if spec.trial else []

@@ -39,7 +39,7 @@ from ...recipe import Recipe
 from ...tasks import TASKS
 from ...units import size
 from ..export.support import supported_exports
-from ..reporting import announce, progress_reporter, tell
+from ..reporting import announce, progress_reporter, tell, warn
 from ..sizing.shapes import count_weights, read_shape
 from ..verdict.for_graders import prepare_graders
 
@@ -190,7 +190,7 @@ def with_confirmed_base(folder: JobFolder) -> Prepared:
     prepared = Prepared.model_validate_json(folder.prepared.read_bytes())
     prepared.model = confirmed(prepared.model, progress_reporter(folder))
     if doubt := doubt_about(prepared.model):
-        tell(folder, Note(text=doubt, level="warning"))
+        warn(folder, doubt)
     return prepared
 
 

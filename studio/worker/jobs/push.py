@@ -12,13 +12,12 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from ...errors import InputError, TuneloftError
 from ...files import bytes_in
 from ...models.hub_refusals import hub_refusal
-from ...planning.plan import Note
 from ...protocol.job_folder import JobFolder
 from ...protocol.results import REPORT_FILE, ExportReport, PushReport
 from ...protocol.specs import PushSpec
 from ...units import size
 from ..export.model_card import without_path
-from ..reporting import announce, tell
+from ..reporting import announce, inform
 
 # transformers would load these in place of, or on top of, the weights that are pushed.
 LOADED_FILES = ("adapter_config.json", "model*.safetensors", "model.safetensors.index.json")
@@ -84,7 +83,7 @@ def _push(hub: HfApi, spec: PushSpec, files: Path, report: ExportReport, folder:
             f"{url.repo_id} exists and is public, so nothing was sent. Choose a new name, or push as public."
         )
     if existing.private and not spec.private:
-        tell(folder, Note(text=f"{url.repo_id} stays private. Its settings on the Hub can make it public."))
+        inform(folder, f"{url.repo_id} stays private. Its settings on the Hub can make it public.")
     paths = sorted(files.iterdir())
     others = {file.rfilename for file in existing.siblings or []} - {path.name for path in paths}
     clashes = sorted(name for name in others if any(fnmatch(name, pattern) for pattern in LOADED_FILES))

@@ -17,7 +17,6 @@ from ...files import write_whole
 from ...hardware.device import Device
 from ...planning.advice import Adviser
 from ...planning.costs import RUNTIME_BYTES, keeps_reference
-from ...planning.plan import Note
 from ...planning.steps import full_lengths, steps_for
 from ...protocol.events import HeldOutEvent, RewindEvent
 from ...protocol.job_folder import JobFolder
@@ -34,7 +33,7 @@ from ..engine.supervisor import EngineSupervisor
 from ..model.keeping import keeper
 from ..model.memory import out_of_memory_means
 from ..model.precision import DTYPES
-from ..reporting import Stopped, announce, tell
+from ..reporting import Stopped, announce, inform, warn
 from ..train.checkpoints import Best, Checkpoints, move_into_place
 from ..train.monitor import Meter, Monitor, peak_memory
 from ..train.results import describe, first_manifest, save_whole_model
@@ -67,7 +66,7 @@ def run(spec: TrainSpec, folder: JobFolder) -> Outcome:
     outcome.verdict = Manifest.load(folder.result).verdict
     if prepared.audit.held_out_rows and not outcome.verdict:
         text = "The verdict was interrupted, but the result is saved. Score it with `tuneloft eval`."
-        tell(folder, Note(text=text, level="warning"))
+        warn(folder, text)
     return outcome
 
 
@@ -225,14 +224,14 @@ class Training:
         monitor.defer_stops()
         if "loss" in figures:
             self.folder.append(HeldOutEvent.model_validate({"step": step, **figures}))
-        tell(self.folder, Note(text=f"Finished at step {step:,} of {total:,}, as asked."))
+        inform(self.folder, f"Finished at step {step:,} of {total:,}, as asked.")
         return step, figures.get("loss")
 
     def _plan_the_evaluation(self) -> "RunEvaluation | None":
         if not len(self.held_out):
             if self.recipe.keep_best or self.recipe.early_stopping:
                 text = "No rows are held out, so no step can be called the best: the result is the last one."
-                tell(self.folder, Note(text=text, level="warning"))
+                warn(self.folder, text)
             return None
         if not (ranks.is_first() or ranks.is_sharded(self.model)):
             return None
@@ -277,7 +276,7 @@ class Training:
                 "This architecture overflows fp16, so parts of it run in 32 bits. The playground, later "
                 "evaluations and export checks load it in bf16, which is slow on cards before Ampere."
             )
-            tell(self.folder, Note(text=text))
+            inform(self.folder, text)
         if inherited:
             restore_weights(model, self.folder.start)
         reference = (
@@ -295,7 +294,7 @@ class Training:
             )
             if patience and step - best.step >= patience * self.plan.learning.eval_steps:
                 text = f"Stopped early at step {step:,}: the held-out loss was lowest at step {best.step:,}."
-                tell(self.folder, Note(text=text))
+                inform(self.folder, text)
                 return True
         if self.evaluation:
             self.evaluation.show_samples(step)
@@ -307,7 +306,7 @@ class Training:
             return None
         restore_weights(self.model, self.checkpoints.best_path(best))
         text = f"The result is step {best.step:,}, whose held-out loss is {best.loss:.4g} (last: {last:.4g})."
-        tell(self.folder, Note(text=text))
+        inform(self.folder, text)
         return best
 
     def _make_exportable(self, written: Path, step: int) -> None:

@@ -8,11 +8,10 @@ from pydantic import BaseModel
 
 from ...files import remove, rename_whole
 from ...planning.costs import KEPT_CHECKPOINTS
-from ...planning.plan import Note
 from ...protocol import seals
 from ...protocol.job_folder import JobFolder
 from ..distributed import ranks
-from ..reporting import announce, tell
+from ..reporting import announce, warn
 
 # Needed only to train on from a checkpoint, and most of its size.
 TRAINING_STATE = ("*.pt", "*.pth", "trainer_state.json", "trainable.safetensors", seals.FILE_NAME)
@@ -71,7 +70,7 @@ class Checkpoints:
 
     def _set_aside(self, paths: list[Path], why: str) -> None:
         # Said first: after a kill or a full disk in between, the next launch would find nothing to tell.
-        tell(self._job, Note(text=why, level="warning"))
+        warn(self._job, why)
         self._damaged.mkdir(exist_ok=True)
         for path in paths:
             remove(self._damaged / path.name)

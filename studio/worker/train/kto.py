@@ -15,10 +15,9 @@ from torch import Tensor
 
 from ...data.tokens.origins import Origins
 from ...data.tokens.token_file import TokenFile
-from ...planning.plan import Note
 from ...tasks.kto import describe_balance, is_unbalanced, side_weights
 from ..engine.interface import TokenRow, summed_losses
-from ..reporting import tell
+from ..reporting import inform, warn
 from .separation import separation
 
 KTOConfig: Any = as_trl_wrote_it("kto_config").KTOConfig
@@ -164,11 +163,11 @@ def _announced_weights(inputs: TrainingInputs, is_good: NDArray[Any]) -> tuple[f
     good, bad = int(is_good.sum()), int((~is_good).sum())
     up, down = side_weights(inputs.recipe, good, bad)
     if not (good and bad):
-        tell(inputs.folder, Note(text=describe_balance(good, bad), level="warning"))
+        warn(inputs.folder, describe_balance(good, bad))
     elif up != 1 or down != 1 or is_unbalanced(good, bad):
         text = f"Training has {good:,} thumbs up, each weighing {up:.3g}, and {bad:,} down, each {down:.3g}."
         if is_lopsided := is_unbalanced(good * up, bad * down):
             side = "up" if good * up > bad * down else "down"
             text += f" The thumbs {side} still outweigh the others. Add rows, or change the weights."
-        tell(inputs.folder, Note(text=text, level="warning" if is_lopsided else "info"))
+        (warn if is_lopsided else inform)(inputs.folder, text)
     return up, down

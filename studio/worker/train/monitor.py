@@ -20,7 +20,7 @@ from ...planning.plan import Note
 from ...planning.steps import Steps
 from ...protocol.events import CheckpointEvent, HeldOutEvent, MetricEvent
 from ..distributed import ranks
-from ..reporting import STOP_SIGNALS, announce, tell
+from ..reporting import STOP_SIGNALS, announce, inform, tell
 from .trackers import Tracking
 from .trainer import EngineTrainer
 
@@ -185,7 +185,7 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         answers = ranks.gather((own, engine.description))
         for rank, (_, way) in enumerate(answers):
             if way not in (engine.description, self._ways.get(rank)):
-                tell(self._folder, Note(text=f"Rank {rank} goes on differently: {way}. The log says why."))
+                inform(self._folder, f"Rank {rank} goes on differently: {way}. The log says why.")
             self._ways[rank] = way
         return [figures for figures, _ in answers]
 

@@ -14,7 +14,6 @@ from ...data.conflicts import find_conflicts
 from ...data.tokens.origins import Origins
 from ...files import write_whole
 from ...planning.costs import suspect_seconds
-from ...planning.plan import Note
 from ...planning.steps import split_padded
 from ...protocol.suspects import SUSPECTS, Suspects, UnlikelyRow
 from ...units import duration
@@ -22,7 +21,7 @@ from ..distributed import ranks
 from ..engine.interface import MemoryLimits
 from ..engine.padded import PaddedEngine
 from ..model.memory import retry_with_less
-from ..reporting import progress_reporter, tell
+from ..reporting import progress_reporter, warn
 from .trainer import TrainingInputs
 
 STAGE = "Looking for suspect rows"
@@ -60,7 +59,7 @@ class SuspectSearch:
             traceback.print_exc()
             cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
             text = f"The search for suspect rows failed ({cause}). The result is saved."
-            tell(self._inputs.folder, Note(text=text, level="warning"))
+            warn(self._inputs.folder, text)
 
     def _search(self, training_seconds: float) -> None:
         inputs, began = self._inputs, time.monotonic()

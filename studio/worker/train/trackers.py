@@ -7,11 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
 from ...extras import how_to_install
-from ...planning.plan import Note
 from ...protocol.job_folder import JobFolder
 from ...recipe import Recipe
 from ..distributed import ranks
-from ..reporting import tell
+from ..reporting import inform, warn
 
 
 class Tracker(Protocol):
@@ -87,7 +86,7 @@ class Tracking(AbstractContextManager["Tracking"]):
             if getattr(recipe, name) and ranks.is_first():
                 with self._guarded(name):
                     self._trackers[name] = tracker = start(folder, recipe, resumed_step)
-                    tell(folder, Note(text=f"{_title(name)}: {tracker.address}"))
+                    inform(folder, f"{_title(name)}: {tracker.address}")
 
     def log(self, step: int, group: str, figures: Mapping[str, float | None]) -> None:
         for name, tracker in list(self._trackers.items()):
@@ -108,7 +107,7 @@ class Tracking(AbstractContextManager["Tracking"]):
             self._trackers.pop(name, None)
             missing = isinstance(error, ImportError)
             cause = f"It is not installed. {how_to_install(name)}" if missing else str(error)[:300]
-            tell(self._folder, Note(text=f"The run goes on without {_title(name)}. {cause}", level="warning"))
+            warn(self._folder, f"The run goes on without {_title(name)}. {cause}")
 
 
 def _title(name: str) -> str | None:

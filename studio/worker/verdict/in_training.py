@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -12,7 +13,6 @@ import torch
 
 from ...errors import TuneloftError
 from ...files import write_whole
-from ...planning.plan import Note
 from ...protocol.events import SampleAnswer, SamplesEvent
 from ...protocol.job_folder import JobFolder
 from ...protocol.manifest import inherited_adapter
@@ -20,7 +20,7 @@ from ...protocol.verdict import ANSWERS, Verdict
 from ...recipe import Recipe
 from ...units import duration
 from ..distributed import ranks
-from ..reporting import Stopped, progress_reporter, tell
+from ..reporting import Stopped, inform, progress_reporter, warn
 from ..vision.source import ImageSource
 from .evaluator import Evaluator, ModelOutputs, clock
 from .held_out import HeldOut
@@ -68,7 +68,7 @@ class RunEvaluation:
                 self._base_file.parent.mkdir(exist_ok=True)
                 write_whole(self._base_file, base)
         except Exception as error:
-            self._warn(f"The base model could not be measured ({_cause(error)}). Training goes on.")
+            warn(self._folder, f"The base model could not be measured ({_cause(error)}). Training goes on.")
 
     def show_samples(self, step: int) -> None:
         began = clock(self._model)
@@ -95,15 +95,17 @@ class RunEvaluation:
             return
         except Exception as error:
             self._next_samples = inf
-            tell(self._folder, Note(text=f"There will be no more sample answers ({_cause(error)})."))
+            inform(self._folder, f"There will be no more sample answers ({_cause(error)}).")
 
     def verdict(self, training_seconds: float) -> Verdict | None:
         try:
             verdict = self._evaluate(training_seconds)
         except Stopped:
-            tell(self._folder, Note(text=f"The verdict was skipped. The result is saved. {SCORE_IT_LATER}"))
+            inform(self._folder, f"The verdict was skipped. The result is saved. {SCORE_IT_LATER}")
         except Exception as error:
-            self._warn(f"There is no verdict ({_cause(error)}). The result is saved. {SCORE_IT_LATER}")
+            warn(
+                self._folder, f"There is no verdict ({_cause(error)}). The result is saved. {SCORE_IT_LATER}"
+            )
         else:
             if verdict:
                 print(verdict.sentence, verdict.coverage, *verdict.warnings, sep="\n", flush=True)
@@ -187,7 +189,7 @@ class RunEvaluation:
             yield
         except Exception as error:
             self._trouble = f"generation failed ({_cause(error)})"
-            self._warn(f"{whose} {self._trouble}, so the verdict has fewer answers or none.")
+            warn(self._folder, f"{whose} {self._trouble}, so the verdict has fewer answers or none.")
 
     def _share(self, training_seconds: float) -> float:
         """Of the time for answers, for one model."""
@@ -201,7 +203,7 @@ class RunEvaluation:
             self._dtype,
             self._held_out,
             self._progress,
-            lambda text: tell(self._folder, Note(text=text)),
+            partial(inform, self._folder),
         )
 
     def _progress(self, stage: str, done: int, total: int) -> None:
@@ -211,9 +213,6 @@ class RunEvaluation:
     def _heed_stop(self) -> None:
         if ranks.agreed(self._model, self._stop_requested()):
             raise Stopped
-
-    def _warn(self, text: str) -> None:
-        tell(self._folder, Note(text=text, level="warning"))
 
 
 def _cause(error: Exception) -> str:

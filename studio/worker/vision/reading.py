@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,12 @@ import torch
 
 from ...data.images.spans import ImageSpan
 from ...data.images.store import IMAGES, ImageStore
-from ...planning.plan import Note
 from ...protocol.job_folder import JobFolder
 from ...recipe import Recipe
 from ...units import GIB
 from ..distributed import ranks
 from ..model.memory import free_memory, out_of_memory_means
-from ..reporting import progress_reporter, tell
+from ..reporting import progress_reporter, warn
 from .feature_files import FeatureFiles
 from .source import ImageSource, load_image_processor
 
@@ -31,7 +31,7 @@ def images_in(data: Path, recipe: Recipe, folder: JobFolder) -> Iterator[ImageSo
     kept = FeatureFiles(
         folder.path / "features",
         0 if recipe.train_vision else int(recipe.image_cache_gb * GIB),
-        lambda text: tell(folder, Note(text=text, level="warning")),
+        partial(warn, folder),
     )
     try:
         yield ImageSource(ImageStore(data / IMAGES).open, load_image_processor(data / "tokenizer"), kept)
