@@ -10,10 +10,10 @@ from ...protocol.results import Check
 NAME = "Tool call"
 SPARE_TOKENS = 32
 # From a prompt and a limit to the likeliest tokens.
-Writer = Callable[[list[int], int], list[int]]
+WriteGreedily = Callable[[list[int], int], list[int]]
 
 
-def check_call(probe: CallProbe, manifest: Manifest, tokenizer: Any, write: Writer) -> Check:
+def check_call(probe: CallProbe, manifest: Manifest, tokenizer: Any, write: WriteGreedily) -> Check:
     """It is held to the call only if the trained model makes it."""
     written = write(probe.prompt, len(probe.reply) + SPARE_TOKENS)
     given, due = (

@@ -23,7 +23,7 @@ from ...protocol.manifest import Manifest
 from ...protocol.specs import Progress
 from ..model.adapters import ADAPTER_FILE
 from ..model.four_bits import rounded
-from ..model.memory import training_device
+from ..model.memory import current_device
 from ..model.precision import DTYPES
 from ..model.stored import WeightFiles, weight_groups
 from ..model.weights import Weights
@@ -42,7 +42,7 @@ def merge(
 ) -> None:
     """The files keep the base's keys and layout. What it stores quantised comes out in 16 bits."""
     _, outline = Weights.of(manifest, base, adapter).outline()
-    files, device = WeightFiles(base), training_device()
+    files, device = WeightFiles(base), current_device()
     groups = {next(iter(group.sources)): group for group in weight_groups(files, outline)}
     changes, stored = _Changes(adapter, manifest, outline), _widened if in_32_bits else _narrowed
     sizes = {

@@ -28,7 +28,7 @@ from ...protocol.results import UNCHECKED_STATUS, Check, Checked
 from ...units import GIB, size
 from ..model import probes
 from ..model.call_probe import write_greedily
-from ..model.memory import free_memory, training_device
+from ..model.memory import current_device, free_memory
 from ..model.precision import DTYPES
 from ..model.weights import Weights, grow_vocabulary, load_as_trained, load_plainly
 from ..reporting import write_output_to
@@ -133,7 +133,7 @@ def _room(manifest: Manifest) -> int:
 
 
 def _ways(weights: Weights, room: int, is_adapter: bool, offload: str) -> Iterator[_Way]:
-    device, plain_bytes = training_device(), weights.bytes_needed(plainly=True)
+    device, plain_bytes = current_device(), weights.bytes_needed(plainly=True)
     plainly = f"Loaded with plain transformers{' and PEFT' if is_adapter else ''} in a new process."
     # Widening a stack of experts takes several times its size for a moment.
     widens = weights.has_packed_experts or weights.stored_as == "fp8"

@@ -26,7 +26,7 @@ from ..engine.packed.transfers import to_device
 from ..model.precision import autocast, uncompiled
 from .drawing import Drawing, Extras, draw_once, score_prompt, upload
 from .linears import Linears
-from .paged_cache import PAGE, Cache, PagedCache, Reading, Writing, pages_for
+from .paged_cache import PAGE, Cache, DecodeContext, PagedCache, PrefillContext, pages_for
 from .replays import Replay
 from .requests import GenerationRequest
 from .rows import ActiveRow
@@ -115,14 +115,14 @@ class GraphDecoder:
         self._empty_the_cache()
 
     def admit(self, waiting: Sequence[ActiveRow], places: int) -> int:
-        readings = set()
+        distinct = set()
         tokens, pages = 0, [0]
         # A GPU reads many prompts as quickly as one, so it reads more than have a place yet.
         for row in waiting[: None if self._on_gpu else places]:
-            length, is_new = len(row.tokens), row.reading not in readings
+            length, is_new = len(row.tokens), row.cache_key not in distinct
             if is_new and tokens and tokens + length > PROMPT_TOKENS:
                 break
-            readings.add(row.reading)
+            distinct.add(row.cache_key)
             tokens += length * is_new
             pages.append(pages[-1] + (pages_for(length) if is_new else 1))
         count = len(pages) - 1
@@ -164,7 +164,7 @@ class GraphDecoder:
     def last_states(self, rows: Sequence[ActiveRow]) -> Tensor:
         """Reads the rows' tokens into the cache. A prompt that is given several times is read once."""
         firsts: dict[object, ActiveRow] = {}
-        sources = [firsts.setdefault(row.reading, row) for row in rows]
+        sources = [firsts.setdefault(row.cache_key, row) for row in rows]
         copied_pages, copied_seats = [], []
         for row, source in zip(rows, sources, strict=True):
             length, self._seats[row] = len(row.tokens), self.cache.free_seats.pop()
@@ -208,8 +208,10 @@ class GraphDecoder:
 
         def work() -> tuple[Tensor, Tensor | None]:
             as_base = places[:, 2:3] > 0 if shape.has_base_rows else None
-            writing = Writing(self.cache, places[:, 1].contiguous(), seats, places[:, 3:], as_base, self._run)
-            hidden = self._layers(embedded, writing, ids)
+            context = DecodeContext(
+                self.cache, places[:, 1].contiguous(), seats, places[:, 3:], as_base, self._run
+            )
+            hidden = self._layers(embedded, context, ids)
             return hidden, draw(hidden) if self._draws_in_graph else None
 
         hidden, drawn = replay(work) if replay else work()
@@ -224,7 +226,7 @@ class GraphDecoder:
             for row, places in zip(rows, positions, strict=True)
         ]
         as_base = np.repeat([not row.request.adapter for row in rows], lengths)
-        reading = Reading(
+        context = PrefillContext(
             self.cache,
             positions=self._tensor(np.concatenate(positions)),
             slots=self._tensor(np.concatenate(slots)),
@@ -234,7 +236,7 @@ class GraphDecoder:
             as_base=to_device(as_base[:, None], self._device) if as_base.any() else None,
         )
         ids = self._tensor(np.concatenate([row.tokens for row in rows]))
-        hidden = self._layers(self._embedding(ids).to(self._dtype), reading, ids)
+        hidden = self._layers(self._embedding(ids).to(self._dtype), context, ids)
         return hidden, dict(zip(rows, ends, strict=True))
 
     def _buffers_for(self, shape: _Shape) -> _Buffers:

@@ -90,7 +90,7 @@ class JoinedLinear:
         return pairs
 
     def __call__(self, x: Tensor, context: Any) -> tuple[Tensor, ...]:
-        """`context` is a `Reading` or a `Writing`."""
+        """`context` is a `PrefillContext` or a `DecodeContext`."""
         if self._weight is not None:
             y, narrow = functional.linear(x, self._weight, self._bias).tensor_split([len(self._b)], dim=1)
         else:

@@ -87,7 +87,7 @@ class PagedCache:
 
 
 @dataclass(frozen=True)
-class Reading:
+class PrefillContext:
     """The layers' context for prompts laid end to end."""
 
     cache: PagedCache
@@ -136,7 +136,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Writing:
+class DecodeContext:
     """The layers' context for one new token in each row, which sees what its row has kept."""
 
     cache: PagedCache
@@ -190,7 +190,7 @@ def attend_to_pages(
     value: Tensor,
     keys: Tensor,
     values: Tensor,
-    writing: Writing,
+    context: DecodeContext,
     scale: float,
     window: int | None,
     sinks: Tensor | None,
@@ -198,10 +198,10 @@ def attend_to_pages(
     """Stores the new key and value, and attends to a copy of each row's pages."""
     gathered = []
     for kept, new in (keys, key), (values, value):
-        kept.index_copy_(1, writing.new_slots, new.transpose(0, 1))
-        pages = kept.view(len(kept), -1, PAGE * kept.shape[2]).index_select(1, writing.table.flatten())
+        kept.index_copy_(1, context.new_slots, new.transpose(0, 1))
+        pages = kept.view(len(kept), -1, PAGE * kept.shape[2]).index_select(1, context.table.flatten())
         gathered.append(pages.view(len(kept), len(query), -1, kept.shape[2]).transpose(0, 1))
-    ages = writing.ages
+    ages = context.ages
     hidden = (ages < 0) | (ages >= window) if window else ages < 0
     mask = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
     # Heads that share a key stand in for several queries of one head.

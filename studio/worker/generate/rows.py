@@ -32,7 +32,7 @@ class ActiveRow:
         return (*self.request.prompt, *self.written)
 
     @property
-    def reading(self) -> tuple[bool, tuple[int, ...]]:
+    def cache_key(self) -> tuple[bool, tuple[int, ...]]:
         """Rows that have the same get the same keys and values."""
         return self.request.adapter, self.tokens
 

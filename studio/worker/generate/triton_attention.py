@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .paged_cache import PAGE, Writing
+from .paged_cache import PAGE, DecodeContext
 
 MOST_SPLITS = 32
 # Of one block of keys. With its values and the next block's, that fits any Ampere card's shared memory.
@@ -25,7 +25,7 @@ def attend_to_pages(
     value: Tensor,
     keys: Tensor,
     values: Tensor,
-    writing: Writing,
+    context: DecodeContext,
     scale: float,
     window: int | None,
     sinks: Tensor | None,
@@ -33,7 +33,7 @@ def attend_to_pages(
     query, key, value = (
         x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous() for x in (query, key, value)
     )
-    (rows, heads, depth), (_, key_heads, width), table = query.shape, value.shape, writing.table
+    (rows, heads, depth), (_, key_heads, width), table = query.shape, value.shape, context.table
     splits = max(1, min(MOST_SPLITS, 2 * table.shape[1] // (rows * key_heads)))
     attended = query.new_empty(rows, heads, width)
     parts = query.new_empty(rows, heads, splits, width, dtype=torch.float32)
@@ -41,7 +41,7 @@ def attend_to_pages(
     padded = [max(16, triton.next_power_of_2(size)) for size in (heads // key_heads, depth, width)]
     block = max(16, min(128, BLOCK_BYTES // (padded[1] * query.element_size())))
     _attend[(rows, key_heads, splits)](
-        *(query, key, value, keys, values, sinks, writing.positions, table, attended, parts, log_sums),
+        *(query, key, value, keys, values, sinks, context.positions, table, attended, parts, log_sums),
         *(
             query.stride(0),
             key.stride(0),

@@ -12,7 +12,7 @@ from ...errors import TuneloftError
 from ...units import size
 from .adapters import adapted_layers
 from .four_bits import adding_adapters
-from .memory import free_memory, training_device
+from .memory import current_device, free_memory
 from .weights import Weights, grow_vocabulary, load_as_trained
 
 __all__ = ["InferenceModel", "Weights", "with_adapter"]
@@ -28,7 +28,7 @@ class InferenceModel:
         self.drop()
         if torch.cuda.is_available():
             _refuse_if_larger_than(torch.cuda.get_device_properties().total_memory, weights)
-        self.model = load_as_trained(weights, training_device())
+        self.model = load_as_trained(weights, current_device())
         self.weights = weights
 
     def drop(self) -> None:

@@ -23,7 +23,7 @@ from ..distributed import ranks
 from ..vision.families import tower_modules
 from .adapters import ADAPTER_FILE, expert_stacks, projections, target_modules, tower_projections
 from .four_bits import adding_adapters
-from .memory import training_device
+from .memory import current_device
 from .outline import classes_for, layers_in, read_config
 from .precision import DTYPES
 from .stored import fp8_block, stored_in_four_bits
@@ -45,7 +45,7 @@ def load_base(recipe: Recipe, prepared: Prepared) -> Any:
         if weights.stored_as == "mxfp4" and not on_gpu:
             finish_widening(model, DTYPES[execution.precision])
     else:
-        model = _load_without_unsloth(weights, four_bits, training_device() if on_gpu else "cpu")
+        model = _load_without_unsloth(weights, four_bits, current_device() if on_gpu else "cpu")
     if four_bits and not quantised_modules(model):
         raise TuneloftError(
             "This model could not be loaded in 4 bits here; the log says why. Use method: lora."

@@ -25,7 +25,7 @@ def retry_with_less(work: Callable[[], Result], ask_for_less: Callable[[], bool]
         free_memory()
 
 
-def training_device() -> str:
+def current_device() -> str:
     return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
 
 

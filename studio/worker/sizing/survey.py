@@ -28,7 +28,7 @@ _CHUNK = 64
 
 
 @dataclass
-class _Tally:
+class _LayerWidths:
     kept: int = 0
     intermediate: int = 0
     query_width: int = 0
@@ -92,9 +92,9 @@ def _matrices(model: Any) -> Iterator[Matrix]:
             yield Matrix(path.rpartition(".")[2], *size, 1, adaptable=path in adaptable, routes=routes)
 
 
-def _survey_layer(layer: Any, hidden: int, picks: int) -> _Tally:
+def _survey_layer(layer: Any, hidden: int, picks: int) -> _LayerWidths:
     """Each norm keeps its input, and projections theirs once. Attention and gates keep what is projected."""
-    found = _Tally(kept=hidden * sum("Norm" in type(child).__name__ for child in layer.children()))
+    found = _LayerWidths(kept=hidden * sum("Norm" in type(child).__name__ for child in layer.children()))
     for module in layer.modules():
         sizes = {name: size for name, child in module.named_children() if (size := _size(child))}
         inward = [size for name, size in sizes.items() if not _OUTWARD.fullmatch(name)]
@@ -113,7 +113,7 @@ def _survey_layer(layer: Any, hidden: int, picks: int) -> _Tally:
     return found
 
 
-def _add_attention(found: _Tally, module: Any, sizes: dict[str, tuple[int, int]], query: int) -> None:
+def _add_attention(found: _LayerWidths, module: Any, sizes: dict[str, tuple[int, int]], query: int) -> None:
     key = query // getattr(module, "num_key_value_groups", 1)
     found.query_width += query
     found.key_width += key

@@ -24,10 +24,10 @@ KTOConfig: Any = as_trl_wrote_it("kto_config").KTOConfig
 KTOTrainer: Any = as_trl_wrote_it("kto_trainer").KTOTrainer
 
 # The places of the rows that give a prompt and an answer. For a row as it is, they are the same.
-Pairing = tuple[int, int]
+RowPair = tuple[int, int]
 
 
-class _Judged(NamedTuple):
+class _BatchLoss(NamedTuple):
     loss: Tensor
     # Each answer's log-probability, which the loss was made from, and its gain on the reference's.
     scores: Tensor
@@ -69,20 +69,20 @@ class KtoTrainer(EngineTrainer, KTOTrainer):  # type: ignore[misc]
         )
         self.precompute_ref_logps = True
         self._longest = max(int(tokens.lengths.max(initial=0)) for tokens in files.values())
-        self._reference_scores: dict[tuple[TokenFile, Pairing], float] = {}
+        self._reference_scores: dict[tuple[TokenFile, RowPair], float] = {}
 
     def take_step(self, step: int) -> Tensor:
         tokens, places = self.inputs.train, self.inputs.steps.rows(step)
-        judged = self._judge(tokens, places)
-        self.figures = {"kl": judged.kl, **self._rewards(judged.gains, self._is_good[tokens][places])}
-        (slopes,) = torch.autograd.grad(judged.loss, judged.scores)
+        batch = self._loss_of(tokens, places)
+        self.figures = {"kl": batch.kl, **self._rewards(batch.gains, self._is_good[tokens][places])}
+        (slopes,) = torch.autograd.grad(batch.loss, batch.scores)
         rows = [TokenRow(*tokens[place]) for place in places]
         weighted = [
             row._replace(weights=np.full(row.trained, -slope, np.float32))
             for row, slope in zip(rows, slopes.tolist(), strict=True)
         ]
         self.engine.accumulate(weighted, step, 1)
-        return judged.loss.detach()
+        return batch.loss.detach()
 
     def held_out_figures(self) -> dict[str, float]:
         tokens = self.inputs.held_out
@@ -90,7 +90,7 @@ class KtoTrainer(EngineTrainer, KTOTrainer):  # type: ignore[misc]
             return {}
         # In a file's order, neighbours often share a prompt, and swapping their answers would change nothing.
         order = np.random.default_rng(self.inputs.recipe.seed).permutation(len(tokens))
-        found = [self._judge(tokens, order[batch].tolist()) for batch in self.inputs.held_out_batches()]
+        found = [self._loss_of(tokens, order[batch].tolist()) for batch in self.inputs.held_out_batches()]
         loss = fmean([one.loss.item() for one in found], [len(one.gains) for one in found])
         gains = np.concatenate([one.gains for one in found])
         return {"loss": loss, **self._rewards(gains, self._is_good[tokens][order])}
@@ -99,7 +99,7 @@ class KtoTrainer(EngineTrainer, KTOTrainer):  # type: ignore[misc]
         """The rows come from the token file."""
         return dataset
 
-    def _judge(self, tokens: TokenFile, places: Sequence[int]) -> _Judged:
+    def _loss_of(self, tokens: TokenFile, places: Sequence[int]) -> _BatchLoss:
         # As TRL does, each prompt is also given the answer of the row before it.
         matched = list(zip(places, places, strict=True))
         mismatched = list(zip(places, [places[-1], *places[:-1]], strict=True))
@@ -118,7 +118,7 @@ class KtoTrainer(EngineTrainer, KTOTrainer):  # type: ignore[misc]
         measured = self._metrics["train" if self.model.training else "eval"]
         kl = measured["kl"][-1]
         measured.clear()
-        return _Judged(loss, scores, (scores.detach() - before).cpu().numpy(), kl)
+        return _BatchLoss(loss, scores, (scores.detach() - before).cpu().numpy(), kl)
 
     def _compute_kl_logps(self, model: Any, batch: dict[str, Tensor]) -> Tensor:
         return batch["KL_logps"]
@@ -133,7 +133,7 @@ class KtoTrainer(EngineTrainer, KTOTrainer):  # type: ignore[misc]
             figures["reward_accuracy"] = separation(good, bad)
         return figures
 
-    def _reference(self, tokens: TokenFile, pairings: Sequence[Pairing]) -> list[float]:
+    def _reference(self, tokens: TokenFile, pairings: Sequence[RowPair]) -> list[float]:
         known = self._reference_scores
         found = {pairing: known[tokens, pairing] for pairing in pairings if (tokens, pairing) in known}
         if new := [pairing for pairing in pairings if pairing not in found]:
@@ -145,7 +145,7 @@ class KtoTrainer(EngineTrainer, KTOTrainer):  # type: ignore[misc]
             known.update({(tokens, pairing): found[pairing] for pairing in recurring})
         return [found[pairing] for pairing in pairings]
 
-    def _score(self, tokens: TokenFile, pairings: Sequence[Pairing]) -> list[float]:
+    def _score(self, tokens: TokenFile, pairings: Sequence[RowPair]) -> list[float]:
         """In two calls for a step's rows and their mismatches: engines are built for a step's worth."""
         rows, most = [self._joined(tokens, *pairing) for pairing in pairings], self.inputs.steps.most_rows
         calls = (rows[start : start + most] for start in range(0, len(rows), most))

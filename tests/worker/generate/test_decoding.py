@@ -112,7 +112,7 @@ def _write(family, forget_the_past):
     from tuneloft.worker.generate.generator import GREEDY, Generator
 
     if forget_the_past:
-        paged_cache.Writing.attend = lambda self, layer, query, *_: query
+        paged_cache.DecodeContext.attend = lambda self, layer, query, *_: query
     model, told = _adapted_model(family, torch.float32).eval(), []
     answers = [Generator(model, torch.float32, (), told.append).write(PROMPTS, 5, GREEDY) for _ in range(2)]
     rows = [list(prompt) for prompt in PROMPTS]

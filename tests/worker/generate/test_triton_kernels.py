@@ -65,11 +65,13 @@ def cases(device, dtype):
     def attention(positions, pages, heads, key_heads, depth, width, window=None, sinks=False):
         rows = len(positions)
         table = (1 + torch.randperm(rows * pages, device=device)).view(rows, pages)
-        writing = paged_cache.Writing(None, torch.tensor(positions, device=device), None, table, None, None)
+        context = paged_cache.DecodeContext(
+            None, torch.tensor(positions, device=device), None, table, None, None
+        )
         new = part(rows, heads, depth), part(rows, key_heads, depth), part(rows, key_heads, width)
         kept = (random(key_heads, (rows * pages + 1) * paged_cache.PAGE, size) for size in (depth, width))
         rest = depth**-0.5, window, 2 + random(heads) if sinks else None
-        return paged_cache.attend_to_pages, (*new, *kept, writing, *rest)
+        return paged_cache.attend_to_pages, (*new, *kept, context, *rest)
 
     yield "unsplit", *attention([0, 16, 79, 5, 33, 64], 5, 12, 2, 128, 128)
     yield "split", *attention([300, 0], 20, 4, 1, 128, 128)
