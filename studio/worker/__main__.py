@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
@@ -60,8 +61,7 @@ def run_job(folder: JobFolder) -> JobEvent:
             os.environ |= unsloth_settings(Prepared.model_validate_json(folder.prepared.read_bytes()).plan)
         stage = STAGES[spec.kind]
         if not stage.needs_torch:
-            # Libraries that would import torch if they could now take it for missing.
-            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+            hide_torch()
         # Imported late: torch takes seconds.
         result = import_for_good(f".jobs.{stage.module}").run(spec, folder)
         # Or a power cut could leave a job on record as finished, with zeros for its tokens or its export.
@@ -142,9 +142,18 @@ def configure_libraries() -> None:
         os.environ.setdefault(name, value)
 
 
-if __name__ == "__main__":
-    status = main(JobFolder(Path(sys.argv[1]).resolve()))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    # Tearing down torch takes seconds, during which the device would stay taken.
+def hide_torch() -> None:
+    """Libraries that would import it if they could then take it for missing."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def leave(status: int) -> None:
+    """Tearing down torch takes seconds, during which the device would stay taken."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)
+
+
+if __name__ == "__main__":
+    leave(main(JobFolder(Path(sys.argv[1]).resolve())))

@@ -42,7 +42,7 @@ def check_rows(rows: Sequence[TokenRow], budget: int) -> list[TokenRow]:
     """The ends of a few real rows, of unequal lengths, with every token trained."""
     tokens = max(2, min(ROW_TOKENS, budget // ROWS))
     ends = [rows[place % len(rows)].ids[-max(2, tokens - 3 * place) :] for place in range(ROWS)]
-    return [TokenRow(ids, np.ones(len(ids), bool)) for ids in ends]
+    return [TokenRow.all_trained(ids) for ids in ends]
 
 
 def checked_engine(
@@ -127,7 +127,7 @@ def _check_past_the_window(
     engine: PackedEngine, ids: Any, expected: Tensor, window: int, dtype: torch.dtype
 ) -> None:
     """Tokens that have lost sight of the row's start must agree as well as those that have not."""
-    (found,) = engine.hidden_states([TokenRow(ids, np.ones(len(ids), bool))])
+    (found,) = engine.hidden_states([TokenRow.all_trained(ids)])
     errors = token_errors(found.cpu(), expected)
     within, past = errors[:window].median(), errors[(window + len(ids)) // 2 :].median()
     if not past < 2 * within + max(1e-4, 4 * torch.finfo(dtype).eps):

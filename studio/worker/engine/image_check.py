@@ -28,7 +28,7 @@ def check_images(engine: PackedEngine, model: Any, dtype: torch.dtype, row: Toke
     row = _cut_after_its_images(row)
     # So that the row does not start where the batch does.
     text = row.without_images().ids[: budget - len(row.ids)][:TOKENS_AFTER]
-    before = [TokenRow(text, np.ones(len(text), bool))] if len(text) else []
+    before = [TokenRow.all_trained(text)] if len(text) else []
     with adapters_in_play(model), fixed_routing(model, dtype):
         return _compare(engine.hidden_states([*before, row])[-1], model, dtype, row)
 
@@ -68,7 +68,7 @@ def check_image_attention(model: Any, dtype: torch.dtype, shares_prefixes: bool)
     """The kernel and its gradients, against a mask that is spelt out."""
     device, width = model.device, model.config.get_text_config().to_dict()["head_dim"]
     lengths, shared, size = [250, 230], [0, 110 * shares_prefixes], 512
-    rows = [TokenRow(np.zeros(length, np.int64), np.ones(length, bool)) for length in lengths]
+    rows = [TokenRow.all_trained(np.zeros(length, np.int64)) for length in lengths]
     batch = pack(rows, [row.ids.astype(np.int32) for row in rows], size, 256, shared, 128 * shares_prefixes)
     orders, ends = image_attention.lay_out([(5, 105), (107, 247), (260, 330)], size)
 

@@ -46,6 +46,10 @@ class TokenRow(NamedTuple):
             raise ValueError("a row with images cannot be read without them")
         return cls(*tokens[place], images=source.of(spans) if source else ())
 
+    @classmethod
+    def all_trained(cls, ids: NDArray[Any]) -> "TokenRow":
+        return cls(ids, np.ones(len(ids), bool))
+
     def without_images(self) -> "TokenRow":
         kept = np.ones(len(self.ids), bool)
         for image in self.images:

@@ -21,7 +21,7 @@ from .interface import IGNORED, MemoryLimits, TokenRow
 from .packed.kernels import log_probabilities
 
 Batch = dict[str, Tensor]
-FILLER = TokenRow(np.zeros(2, np.int64), np.ones(2, bool))
+FILLER = TokenRow.all_trained(np.zeros(2, np.int64))
 
 
 class PaddedEngine:

@@ -93,7 +93,7 @@ def check_shared_attention(model: Any, dtype: torch.dtype) -> None:
     widths = {usual, getattr(config, "global_head_dim", None) or usual}
     # No prefix, a long one, a shorter one and padding, with room to spare.
     lengths, shared, size, longest = [250, 230, 140], [0, 190, 50], 384, 256
-    rows = [TokenRow(np.zeros(length, np.int64), np.ones(length, bool)) for length in lengths]
+    rows = [TokenRow.all_trained(np.zeros(length, np.int64)) for length in lengths]
     batch = pack(rows, [row.ids.astype(np.int32) for row in rows], size, longest, shared, 384)
     places, whole = torch.tensor(batch.whole_places, device=device), sum(lengths)
     bounds, whole_bounds = (

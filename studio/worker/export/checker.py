@@ -48,7 +48,8 @@ class Checker:
 def start_ahead(beside_a_job: bool = False) -> None:
     """Have one ready for `take`."""
     sees_a_taken_gpu = beside_a_job and training_device().kind != "cpu"
-    dismiss_unless(not sees_a_taken_gpu and all(checker.is_alive for checker in _started_ahead))
+    if sees_a_taken_gpu or not all(checker.is_alive for checker in _started_ahead):
+        dismiss()
     if not _started_ahead:
         _started_ahead.append(Checker(beside_a_job))
 
@@ -57,6 +58,7 @@ def take(beside_a_job: bool) -> Checker:
     return _started_ahead.pop() if _started_ahead else Checker(beside_a_job)
 
 
-def dismiss_unless(wanted: bool) -> None:
-    if _started_ahead and not wanted:
+def dismiss() -> None:
+    """End one that was started ahead and not taken."""
+    if _started_ahead:
         _started_ahead.pop().dismiss()

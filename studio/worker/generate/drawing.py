@@ -5,16 +5,16 @@ The noise is a hash of the row's seed and the token's place in the answer. It do
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from ..engine.interface import UnsuitableError
 from ..engine.packed.kernels import Kernels
+from ..engine.packed.transfers import upload
 from .requests import MOST_TOP_LOGPROBS, TokenScore
 from .rows import ActiveRow
 
@@ -129,12 +129,6 @@ def score_prompt(row: ActiveRow, states: Tensor, head: Callable[[Tensor], Tensor
 def read_score(numbers: Sequence[float], count: int) -> TokenScore:
     top = zip(map(int, numbers[1::2]), numbers[2::2], strict=True)
     return TokenScore(numbers[0], list(top)[:count])
-
-
-def upload(array: NDArray[Any], into: Tensor) -> None:
-    """From pinned memory, so that the host does not wait for the GPU."""
-    tensor = torch.from_numpy(array)
-    into.copy_(tensor.pin_memory() if into.is_cuda else tensor, non_blocking=True)
 
 
 def _scores(logits: Tensor, tokens: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ transformers' `generate` would apply the publisher's sampling defaults, and Unsl
 changes the model's mode and compiles.
 """
 
-import traceback
 from collections import abc, deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
@@ -18,17 +17,15 @@ from torch import Tensor
 
 from ..distributed import ranks
 from ..engine.check import check_decoding
-from ..engine.interface import UnsuitableError
+from ..engine.interface import UnsuitableError, why_unsuitable
 from ..engine.packed.kernels import Kernels
 from ..model.precision import inference
 from .drawing import check_sums
 from .graph_decoding import GraphDecoder, GraphDecoding, longest_tuned
-from .plain_decoding import PlainDecoder, PlainDecoding
+from .plain_decoding import PlainDecoder
 from .requests import GREEDY, GenerationRequest, Sampling
 from .rows import Decoder
 from .scheduler import BatchScheduler, context_of, vocabulary_of
-
-__all__ = ["GREEDY", "Decoding", "Generator", "PlainDecoding", "Sampling", "requests_for", "stop_ids_of"]
 
 MOST_ROWS = {"cuda": 32, "cpu": 16}
 # For each model that has been checked, the kernels with which tuned decoding is right, if any.
@@ -146,11 +143,8 @@ class Generator:
                 check_sums(vocabulary_of(model), model.device, run)
         except torch.OutOfMemoryError:
             raise
-        except UnsuitableError as error:
-            return str(error)
-        except Exception as error:  # A kernel that this card or this build lacks, for one.
-            traceback.print_exc()
-            return f"it failed to start ({type(error).__name__})"
+        except Exception as error:
+            return why_unsuitable(error)
         return None
 
     def _tell_why_plain(self, reason: str) -> None:

@@ -22,9 +22,9 @@ from ..engine.packed.gradients import AdapterCopies
 from ..engine.packed.head import Head
 from ..engine.packed.kernels import Kernels
 from ..engine.packed.modeling import current
-from ..engine.packed.transfers import to_device
+from ..engine.packed.transfers import to_device, upload
 from ..model.precision import autocast, uncompiled
-from .drawing import Drawing, Extras, draw_once, score_prompt, upload
+from .drawing import Drawing, Extras, draw_once, score_prompt
 from .linears import Linears
 from .paged_cache import PAGE, Cache, DecodeContext, PagedCache, PrefillContext, pages_for
 from .replays import Replay

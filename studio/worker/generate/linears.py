@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..engine.packed.projections import dense_weight
+
 # Ranks are padded to a multiple of this, which keeps every row of a result aligned.
 ALIGNMENT = 16
 
@@ -70,7 +72,7 @@ class JoinedLinear:
         """Copies the weights and the A matrices into one matrix, in the working precision."""
         if not self.size_to_join:
             return
-        self._weight = torch.cat([*(_unpacked(one.weight).to(self._dtype) for one in self._linears), self._a])
+        self._weight = torch.cat([*(dense_weight(one, self._dtype) for one in self._linears), self._a])
         self._a = self._weight[len(self._b) :]
         if any(linear.bias is not None for linear in self._linears):
             self._bias = self._weight.new_zeros(len(self._weight))
@@ -116,12 +118,3 @@ def _product(x: Tensor, linear: Any) -> Tensor:
         product: Tensor = matmul_4bit(x, linear.weight.data, state, bias=bias)
         return product
     return functional.linear(x, linear.weight.to(x.dtype), bias)
-
-
-def _unpacked(weight: Any) -> Tensor:
-    matrix: Tensor = weight.data
-    if state := getattr(weight, "quant_state", None):
-        from bitsandbytes.functional import dequantize_4bit
-
-        matrix = dequantize_4bit(matrix, state)
-    return matrix

@@ -20,7 +20,8 @@ from ..distributed import ranks
 from ..model.memory import out_of_memory_means, retry_with_less
 from ..model.precision import DTYPES
 from ..reporting import announce, inform
-from .generator import Generator, Sampling, requests_for
+from .generator import Generator, requests_for
+from .requests import Sampling
 
 if TYPE_CHECKING:
     from ..train.trainer import TrainingInputs

@@ -19,9 +19,10 @@ from ...protocol.manifest import Manifest
 from ...protocol.specs import EvaluateSpec, TrainedRows
 from ...protocol.verdict import Verdict
 from ...recipe import Recipe
-from ..model.inference import InferenceModel, Weights
+from ..model.inference import InferenceModel
 from ..model.memory import out_of_memory_means
 from ..model.precision import DTYPES
+from ..model.weights import Weights
 from ..reporting import announce, inform, progress_reporter, warn
 from ..verdict.evaluator import Evaluator, ModelOutputs
 from ..verdict.for_graders import held_out_columns

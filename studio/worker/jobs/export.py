@@ -39,7 +39,7 @@ def run(spec: ExportSpec, folder: JobFolder) -> ExportReport:
         shutil.rmtree(out)  # Half a model is of no use, and may be what filled the disk.
         raise
     finally:
-        checker.dismiss_unless(False)
+        checker.dismiss()
         shutil.rmtree(work)
     report = ExportReport(
         format=spec.format,

@@ -15,8 +15,6 @@ from .four_bits import adding_adapters
 from .memory import current_device, free_memory
 from .weights import Weights, grow_vocabulary, load_as_trained
 
-__all__ = ["InferenceModel", "Weights", "with_adapter"]
-
 
 class InferenceModel:
     def __init__(self) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from .trainer import EngineTrainer, Reference, TrainingInputs, as_trl_wrote_it  # isort: skip (Unsloth comes before TRL)
 
-import numpy as np
 import torch
 from datasets import Dataset
 from torch import Tensor
@@ -42,15 +41,8 @@ class DpoTrainer(EngineTrainer, DPOTrainer):  # type: ignore[misc]
         self._reference_scores: dict[tuple[TokenFile, int], float] = {}
 
     def take_step(self, step: int) -> Tensor:
-        places = self.inputs.steps.rows(step)
-        loss, scores, self.figures = self._compare(self.inputs.train, places)
-        (slopes,) = torch.autograd.grad(loss, scores)
-        rows = [TokenRow(*self.inputs.train[place]) for place in places]
-        weighted = [
-            row._replace(weights=np.full(row.trained, -slope, np.float32))
-            for row, slope in zip(rows, slopes.tolist(), strict=True)
-        ]
-        self.engine.accumulate(weighted, step, 1)
+        loss, scores, self.figures = self._compare(self.inputs.train, self.inputs.steps.rows(step))
+        self.accumulate_through(loss, scores, step)
         return loss.detach()
 
     def held_out_figures(self) -> dict[str, float]:

@@ -75,13 +75,7 @@ class KtoTrainer(EngineTrainer, KTOTrainer):  # type: ignore[misc]
         tokens, places = self.inputs.train, self.inputs.steps.rows(step)
         batch = self._loss_of(tokens, places)
         self.figures = {"kl": batch.kl, **self._rewards(batch.gains, self._is_good[tokens][places])}
-        (slopes,) = torch.autograd.grad(batch.loss, batch.scores)
-        rows = [TokenRow(*tokens[place]) for place in places]
-        weighted = [
-            row._replace(weights=np.full(row.trained, -slope, np.float32))
-            for row, slope in zip(rows, slopes.tolist(), strict=True)
-        ]
-        self.engine.accumulate(weighted, step, 1)
+        self.accumulate_through(batch.loss, batch.scores, step)
         return batch.loss.detach()
 
     def held_out_figures(self) -> dict[str, float]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..model.loading import save_weights  # isort: skip (Unsloth comes before TRL)
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, Trainer
@@ -106,6 +107,16 @@ class EngineTrainer(Trainer):  # type: ignore[misc]
     def take_step(self, step: int) -> torch.Tensor:
         """Set the gradients, and return the loss."""
         raise NotImplementedError
+
+    def accumulate_through(self, loss: torch.Tensor, scores: torch.Tensor, step: int) -> None:
+        """For a loss that was made from `scores`, the log-probability of each of the step's answers."""
+        (slopes,) = torch.autograd.grad(loss, scores)
+        rows = [self.inputs.train_row(place) for place in self.inputs.steps.rows(step)]
+        weighted = [
+            row._replace(weights=np.full(row.trained, -slope, np.float32))
+            for row, slope in zip(rows, slopes.tolist(), strict=True)
+        ]
+        self.engine.accumulate(weighted, step, 1)
 
     def held_out_figures(self) -> dict[str, float]:
         """`loss` and perhaps more, where the task has a held-out loss."""

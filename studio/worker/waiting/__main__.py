@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import traceback
-from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Literal
@@ -16,7 +15,7 @@ from typing import Literal
 from ...protocol.events import FinishedEvent
 from ...protocol.job_folder import TIED, JobFolder
 from ...protocol.waiting import Order, Readiness, WaitingFolder
-from ..__main__ import configure_libraries, run_job
+from ..__main__ import configure_libraries, leave, run_job
 from ..reporting import STOP_SIGNALS, write_output_to
 from .libraries import LIBRARIES, ImportedLibraries
 
@@ -114,14 +113,6 @@ class WaitingWorker:
 
     def _report(self, doing: Literal["loading", "waiting"]) -> None:
         self._place.write("readiness", Readiness(doing=doing, held_bytes=self._libraries.held_bytes()))
-
-
-def leave(status: int) -> None:
-    """Tearing down torch takes seconds, during which the device would stay taken."""
-    with suppress(OSError):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(status)
 
 
 def main(libraries: str, folder: str) -> None:

@@ -13,7 +13,7 @@ import psutil
 
 from ...protocol.job_folder import JobFolder
 from ...protocol.specs import PrepareSpec, TrainSpec
-from ..__main__ import import_for_good
+from ..__main__ import hide_torch, import_for_good
 
 Step = Callable[[], object]
 # A reader of data that has grown past this is replaced.
@@ -43,8 +43,7 @@ class ImportedLibraries:
 
 class DataLibraries(ImportedLibraries):
     def __init__(self) -> None:
-        # Libraries that would import torch if they could now take it for missing.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        hide_torch()
         self._environment = dict(os.environ)
 
     def imports(self) -> Iterator[Step]:
@@ -70,7 +69,8 @@ class TorchLibraries(ImportedLibraries):
         yield import_for_good(".export.checker").start_ahead
 
     def before_job(self, folder: JobFolder) -> None:
-        import_for_good(".export.checker").dismiss_unless(folder.read_spec().kind.startswith("export"))
+        if not folder.read_spec().kind.startswith("export"):
+            import_for_good(".export.checker").dismiss()
 
 
 class UnslothLibraries(ImportedLibraries):

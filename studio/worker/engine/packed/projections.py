@@ -84,9 +84,9 @@ class Projections:
                 if adapter is not None and narrow is not None:
                     y.addmm_(narrow[adapter.ranks].T, adapter.b.T)
             elif adapter is None or narrow is None:
-                y = x @ _matrix(linear, x.dtype).T
+                y = x @ dense_weight(linear, x.dtype).T
             else:
-                y = (narrow[adapter.ranks].T @ adapter.b.T).addmm_(x, _matrix(linear, x.dtype).T)
+                y = (narrow[adapter.ranks].T @ adapter.b.T).addmm_(x, dense_weight(linear, x.dtype).T)
             outputs.append(y if linear.bias is None else y.add_(linear.bias))
         return tuple(outputs), narrow
 
@@ -113,7 +113,7 @@ class Projections:
                 dx = part if dx is None else dx.add_(part)
         for linear, in_fp8, dy in zip(self._linears, self._in_fp8, dys, strict=True):
             if not in_fp8:
-                weight = _matrix(linear, x.dtype)
+                weight = dense_weight(linear, x.dtype)
                 dx = dy @ weight if dx is None else dx.addmm_(dy, weight)
             if linear.weight.requires_grad:
                 self._gradients.of(linear.weight).add_(dy.T @ x)
@@ -155,7 +155,7 @@ class _Function(torch.autograd.Function):
         return context.projections.backward(x, narrow, context.layout, dys), None, None
 
 
-def _matrix(linear: Any, dtype: torch.dtype) -> Tensor:
+def dense_weight(linear: Any, dtype: torch.dtype) -> Tensor:
     """The weight in the working precision. A 4-bit or 32-bit one is converted for each use, and not kept."""
     weight: Tensor = linear.weight.data
     if state := getattr(linear.weight, "quant_state", None):
