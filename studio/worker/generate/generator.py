@@ -22,10 +22,12 @@ from ..engine.packed.kernels import Kernels
 from ..model.precision import inference
 from .drawing import check_sums
 from .graph_decoding import GraphDecoder, GraphDecoding, longest_tuned
-from .plain_decoding import PlainDecoder
+from .plain_decoding import PlainDecoder, PlainDecoding
 from .requests import GREEDY, GenerationRequest, Sampling
 from .rows import Decoder
 from .scheduler import BatchScheduler, context_of, vocabulary_of
+
+__all__ = ["Generator", "PlainDecoding", "requests_for", "stop_ids_of"]
 
 MOST_ROWS = {"cuda": 32, "cpu": 16}
 # For each model that has been checked, the kernels with which tuned decoding is right, if any.

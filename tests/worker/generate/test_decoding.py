@@ -93,8 +93,8 @@ def _errors_in_fp16(folder, smol):
     import torch
     from transformers import AutoModelForCausalLM
 
-    from tuneloft.worker.generate.generator import PlainDecoding
     from tuneloft.worker.generate.graph_decoding import GraphDecoding
+    from tuneloft.worker.generate.plain_decoding import PlainDecoding
     from tuneloft.worker.model.precision import inference
 
     model = AutoModelForCausalLM.from_pretrained(make_loud_gemma(folder, smol), dtype=torch.float32)
