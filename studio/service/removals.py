@@ -16,7 +16,7 @@ from ..models.bases import difference
 from ..protocol.job_folder import JobFolder
 from ..queue.kinds import kind_of
 from ..store.database import table_folder
-from ..store.tables import Dataset, Evaluation, Export, Job, Push, Run, Status, UnsavedRow
+from ..store.tables import Dataset, Evaluation, Export, Generation, Job, Push, Run, Status, UnsavedRow
 from . import versions
 from .dependents import Dependents, RunNeeds, in_words
 
@@ -140,6 +140,9 @@ class Removals(Dependents):
             said.append("No run has used it.")
         if unprepared := [run for run in runs if run.status != Status.finished and run.stage != "train"]:
             said.append(f"So does resuming {self.listed(unprepared)}.")
+        cut_short = select(Generation.id).filter_by(dataset_id=dataset.id, trial=False, result_id=None)
+        for generations in _counted(len(self._session.exec(cut_short).all()), "unfinished generation"):
+            said.append(f"It is the source of {generations}, which cannot go on without it.")
         said += self._about_versions(dataset)
         obstacle = self._used_by([job for job in self.active if dataset.id in job.dataset_ids], dataset.name)
         if dataset.active:

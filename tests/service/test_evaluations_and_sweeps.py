@@ -161,6 +161,18 @@ def test_a_grpo_sweep_is_ranked_by_reward(queue):
     assert [(place.rank, place.settings["seed"]) for place in places] == [(1, 2), (2, 1)]
 
 
+def test_the_api_and_the_page_show_a_sweep_over_graders(stand_in_studio):
+    client = stand_in_studio.client
+    body = stand_ins.scripted(stand_in_studio.dataset, sweep={"graders": [["valid_json"]]})
+    sweep = client.post("/api/sweeps", json=body).raise_for_status().json()
+    (run,) = sweep["runs"]
+    stand_in_studio.wait_for_run(run["id"])
+
+    assert sweep["grid"] == {"graders": [[{"name": "valid_json"}]]}
+    assert "valid_json" in client.get(f"/sweeps/{sweep['id']}").raise_for_status().text
+    client.delete(f"/api/runs/{run['id']}").raise_for_status()
+
+
 def test_a_sweep_varies_settings_that_have_parts(tuneloft, recipe, queue, rows_file):
     mixes = [[], [{"dataset": str(rows_file), "share": 0.2}]]
     status, out, err = tuneloft("train", recipe(sweep={"graders": [["valid_json"]], "mix": mixes}))

@@ -124,6 +124,15 @@ def test_a_lent_key_is_forgotten_when_the_source_cannot_be_read(queue, tmp_path)
     assert list(queue.store.home.root.glob("endpoint-key-*")) == []
 
 
+def test_deleting_the_source_of_a_stopped_generation_says_what_it_costs(queue):
+    settings = parse_generation({"source": queue.dataset.id, "make": "answers", "teacher": "some/model"})
+    generating.stop_generation(queue.store, generating.start_generation(queue.store, settings).id)
+
+    removal = storage.removal_of(queue.store, f"dataset:{queue.dataset.id}")
+
+    assert "source of 1 unfinished generation, which cannot go on without it." in removal.consequence
+
+
 def test_a_run_teaches_once_it_has_finished_and_is_kept_meanwhile(queue):
     settings = parse_generation(
         {"source": queue.dataset.id, "make": "answers", "teacher": {"model": "first"}}
