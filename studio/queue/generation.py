@@ -14,6 +14,7 @@ from ..protocol.generation import key_name, rows_file, table_in
 from ..protocol.specs import GenerateSpec, GenerateStage
 from ..store import adapters
 from ..store.database import Store, table_folder
+from ..store.json_columns import readable
 from ..store.tables import Dataset, Generation, Run, Status
 from . import states
 
@@ -29,7 +30,7 @@ def spec_of(store: Store, job: Generation) -> GenerateSpec:
         raise InputError(f"The teacher, {job.teacher}, has been deleted. Choose another.")
     return GenerateSpec(
         kind=stage_of(job),
-        settings=job.settings,
+        settings=readable(job.settings),
         table=table_folder(store, job.dataset_id),
         source_name=job.dataset_name,
         teacher=job.teacher,

@@ -17,6 +17,7 @@ from ..recipe import RecipeError
 from ..recipe.generation import GenerationSettings, Teacher
 from ..store.adapters import check_has_weights
 from ..store.database import Store
+from ..store.json_columns import readable
 from ..store.tables import Dataset, Generation, JobState, Status
 from . import records
 from .datasets import add_dataset, existing_path
@@ -160,6 +161,7 @@ def resume_generation(store: Store, id: str) -> Generation:
         if job.active:
             state = "still stopping" if job.stopping else f"already {job.status}"
             raise ConflictError(f"This generation is {state}. Resume it once it has ended.")
+        readable(job.settings)
         source = session.get(Dataset, job.dataset_id)
         if source is None or not (source.active or source.status == Status.finished):
             raise ConflictError(

@@ -3,45 +3,65 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from sqlalchemy import JSON, ColumnElement, Dialect, Text, TypeDecorator, case, func, type_coerce
 
 from ..errors import InputError
 from ..recipe import Recipe
+from ..recipe.generation import GenerationSettings
 from ..recipe.parsing import explain
 
+Settings = TypeVar("Settings", bound=BaseModel)
 
-class UnreadableRecipe(Recipe):
-    """In the place of a stored recipe, so that its job can still be listed, exported and deleted."""
 
+class _Unreadable(BaseModel):
+    """In the place of a job's stored settings, so that it can still be listed, exported and deleted."""
+
+    PLACEHOLDERS: ClassVar[dict[str, Any]]
+    PROBLEM: ClassVar[str]
     _stored: str
     _cause: str
 
     @classmethod
-    def of(cls, stored: str, error: Exception) -> "UnreadableRecipe":
-        recipe = cls.model_validate({"model": "unknown", "dataset": "unknown"})
+    def of(cls, stored: str, error: Exception) -> Self:
+        settings = cls.model_validate(cls.PLACEHOLDERS)
         cause = ": ".join(explain(error.errors()[0])) if isinstance(error, ValidationError) else str(error)
-        recipe._stored, recipe._cause = stored, cause.rstrip(".")
-        return recipe
+        settings._stored, settings._cause = stored, cause.rstrip(".")
+        return settings
 
     @property
     def problem(self) -> str:
-        return (
-            f"The stored recipe cannot be read ({self._cause}), so it cannot be trained, resumed or cloned. "
-            "Start a new run."
-        )
+        return self.PROBLEM.format(self._cause)
 
 
-def readable(recipe: Recipe) -> Recipe:
-    if isinstance(recipe, UnreadableRecipe):
-        raise InputError(recipe.problem)
-    return recipe
+class UnreadableRecipe(_Unreadable, Recipe):
+    PLACEHOLDERS: ClassVar = {"model": "unknown", "dataset": "unknown"}
+    PROBLEM = (
+        "The stored recipe cannot be read ({}), so it cannot be trained, resumed or cloned. Start a new run."
+    )
+
+
+class _UnreadableGeneration(_Unreadable, GenerationSettings):
+    PLACEHOLDERS: ClassVar = {"source": "unknown", "make": "answers", "teacher": "unknown"}
+    PROBLEM = "The stored settings cannot be read ({}), so this generation cannot go on. Start a new one."
+
+
+_IN_PLACE_OF: dict[type[BaseModel], type[_Unreadable]] = {
+    Recipe: UnreadableRecipe,
+    GenerationSettings: _UnreadableGeneration,
+}
+
+
+def readable(settings: Settings) -> Settings:
+    if isinstance(settings, _Unreadable):
+        raise InputError(settings.problem)
+    return settings
 
 
 class ModelJson(TypeDecorator[BaseModel]):
-    """What cannot be read is None, or an `UnreadableRecipe`. The stored text stays as it is."""
+    """What cannot be read is None, or for settings an `_Unreadable`. The stored text stays as it is."""
 
     impl = Text
     cache_ok = True
@@ -51,7 +71,7 @@ class ModelJson(TypeDecorator[BaseModel]):
         self.model = model
 
     def process_bind_param(self, value: BaseModel | None, dialect: Dialect) -> str | None:
-        if isinstance(value, UnreadableRecipe):
+        if isinstance(value, _Unreadable):
             return value._stored
         return None if value is None else value.model_dump_json()
 
@@ -59,7 +79,8 @@ class ModelJson(TypeDecorator[BaseModel]):
         try:
             return None if value is None else self.model.model_validate_json(value)
         except (ValueError, InputError) as error:
-            return UnreadableRecipe.of(value or "", error) if self.model is Recipe else None
+            unreadable = _IN_PLACE_OF.get(self.model)
+            return unreadable.of(value or "", error) if unreadable else None
 
 
 class ReportJson(TypeDecorator[Any]):

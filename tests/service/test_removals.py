@@ -14,8 +14,9 @@ from safetensors.numpy import save_file
 from tuneloft.errors import ConflictError, InputError, TuneloftError
 from tuneloft.home import Home
 from tuneloft.models.fingerprints import fingerprint_of
+from tuneloft.recipe.generation import parse_generation
 from tuneloft.server.app import create_app
-from tuneloft.service import datasets, evaluations, exports, runs, storage
+from tuneloft.service import datasets, evaluations, exports, generating, runs, storage
 from tuneloft.store import adapters
 from tuneloft.store.backup import restore_backup, write_backup
 from tuneloft.store.database import Store
@@ -206,3 +207,22 @@ def test_an_unreadable_value_costs_only_its_own_run_what_needs_it(queue, client,
     for run in (spoilt, queued):
         runs.delete_run(store, run.id)
     assert [run.id for run in runs.list_runs(store)] == [sound.id]
+
+
+def test_a_generation_whose_settings_cannot_be_read_is_listed_backed_up_and_deleted(queue, client, tmp_path):
+    store = queue.store
+    settings = parse_generation({"source": queue.dataset.id, "make": "answers", "teacher": "some/model"})
+    job = generating.stop_generation(store, generating.start_generation(store, settings).id)
+    execute(store, "UPDATE generation SET settings = ?", '{"cut')
+
+    assert [listed["id"] for listed in client.get("/api/generations").json()] == [job.id]
+    assert client.get("/storage").status_code == 200
+    with pytest.raises(InputError, match="stored settings cannot be read"):
+        generating.resume_generation(store, job.id)
+    write_backup(store, tmp_path / "backup.zip")
+    (tmp_path / "new").mkdir()
+    restored = Store(Home(tmp_path / "new", tmp_path / "new"))
+    restore_backup(restored, tmp_path / "backup.zip")
+    assert execute(restored, "SELECT settings FROM generation") == [('{"cut',)]
+    generating.delete_generation(store, job.id)
+    assert generating.list_generations(store) == []
