@@ -58,7 +58,9 @@ class Recipe(BaseModel):
         description="The id of the run that this one repeats. Both hold out the same prompts.",
     )
 
-    dataset: Name = Field(title="Dataset", description="A file, a Hub id, or the id of an uploaded dataset.")
+    dataset: Name = Field(
+        title="Dataset", description="A file, a folder, a Hub id, `sample:NAME`, or a dataset in the studio."
+    )
     dataset_config: Name | None = Field(
         None, title="Hub config", description="Which subset of a Hub dataset to read, if it has several."
     )
@@ -70,7 +72,8 @@ class Recipe(BaseModel):
         ge=1,
         le=1_000_000_000,
         title="Most rows",
-        description="Take only so many of the dataset's rows, at random, held-out ones included.",
+        description="Use only this many of the dataset's rows, drawn at random. The held-out rows are among "
+        "them.",
     )
     mix: list[MixedDataset] = Field(
         [],
@@ -107,8 +110,8 @@ class Recipe(BaseModel):
     task: TaskName | None = Field(
         None,
         title="Task",
-        description="`sft` learns answers, `text` prose, `dpo` which of two answers is preferred, `kto` from "
-        "thumbs up and down, and `grpo` whatever is rewarded. From the data by default.",
+        description="What the model learns: answers (`sft`), plain text (`text`), preferred answers "
+        "(`dpo`), thumbs up and down (`kto`) or rewards (`grpo`). From the data by default.",
     )
     train_on: Literal["answers", "last_answer", "everything"] = Field(
         "answers",
@@ -137,57 +140,60 @@ class Recipe(BaseModel):
         ge=64,
         le=4096,
         title="Largest image size",
-        description="In pixels a side. Larger shows the model finer detail, in more tokens, time and memory.",
+        description="The size that images are scaled to, in pixels a side. Larger shows finer detail, and "
+        "takes more time and memory.",
     )
     holdout: float = Field(
         0.05,
         ge=0,
         le=0.5,
         title="Held-out share",
-        description="Rows kept aside to judge the run. 0 for none.",
+        description="The share of rows that is kept out of training, to judge the run. 0 for none.",
     )
 
     method: Literal["auto", "lora", "qlora", "full"] = Field(
         "auto",
         title="Method",
-        description="LoRA trains a small add-on. QLoRA does so on a 4-bit model, in less memory. "
+        description="LoRA trains a small adapter. QLoRA does so on a 4-bit model, in less memory. "
         "Full changes every weight.",
     )
     lora_rank: int = Field(
-        16, ge=1, le=1024, title="LoRA rank", description="The add-on's size. Higher can learn more."
+        16, ge=1, le=1024, title="LoRA rank", description="The adapter's size. Higher can learn more."
     )
     lora_alpha: float | None = Field(
-        None, gt=0, title="LoRA alpha", description="The add-on's strength. Equal to the rank by default."
+        None, gt=0, title="LoRA alpha", description="The adapter's strength. Equal to the rank by default."
     )
     lora_dropout: float = Field(
         0.0,
         ge=0,
         lt=1,
         title="LoRA dropout",
-        description="Share of inputs hidden at random, against memorising.",
+        description="The share of the adapter's inputs that is hidden at random, so that it memorises less.",
     )
     target_modules: list[Name] = Field(
         [],
         title="Target modules",
-        description="Projections that get an add-on, as in `q_proj`. All by default.",
+        description="The parts of each layer that LoRA adapts, as in `q_proj`. All by default.",
     )
     train_experts: bool = Field(
         False,
         title="Train the experts",
-        description="In a mixture of experts, each expert gets an add-on too. It can learn more, and takes "
+        description="In a mixture of experts, each expert gets an adapter too. It can learn more, and takes "
         "more memory.",
     )
     train_vision: bool = Field(
         False,
         title="Train the vision tower",
-        description="For images unlike any that the model has seen. It is slower, and takes more memory.",
+        description="Also train the part of the model that reads images. It helps with unusual pictures, "
+        "but is slower and takes more memory.",
     )
     image_cache_gb: float = Field(
         20,
         ge=0,
         le=100_000,
         title="Disk for image features",
-        description="In GB. A frozen tower's output for each image is kept in it while the run lasts.",
+        description="The most disk, in GB, for keeping what the vision tower makes of each image while the "
+        "run lasts.",
     )
 
     rewards: list[Reward] = Field(
@@ -198,7 +204,7 @@ class Recipe(BaseModel):
         ge=2,
         le=256,
         title="Answers for each prompt",
-        description="GRPO: they are ranked against each other.",
+        description="GRPO: how many answers are written to each prompt, and ranked against each other.",
     )
     max_completion_length: int = Field(
         256,
@@ -208,7 +214,11 @@ class Recipe(BaseModel):
         description="GRPO: answers are cut after this many tokens.",
     )
     temperature: float = Field(
-        1.0, ge=0.05, le=2, title="Temperature", description="GRPO: higher makes the answers differ more."
+        1.0,
+        ge=0.05,
+        le=2,
+        title="Temperature",
+        description="GRPO: how random the answers are. Higher makes them differ more.",
     )
     beta: float | None = Field(
         None,
@@ -228,14 +238,19 @@ class Recipe(BaseModel):
         None, gt=0, le=1000, title="Thumbs-down weight", description="KTO: how much a bad answer counts."
     )
     num_iterations: int = Field(
-        1, ge=1, le=16, title="Steps for each sample", description="GRPO: more saves time on writing answers."
+        1,
+        ge=1,
+        le=16,
+        title="Steps for each sample",
+        description="GRPO: how many steps train on each round of answers. More saves time on writing them.",
     )
     clip_range: float = Field(
         0.2,
         gt=0,
         lt=1,
         title="Policy clipping",
-        description="GRPO: how far a token's probability may move while a sample is used again.",
+        description="GRPO: how far a token's probability may move while the same answers are trained on "
+        "again.",
     )
 
     learning_rate: float | None = Field(
@@ -252,7 +267,10 @@ class Recipe(BaseModel):
         description="Share of the steps over which the learning rate rises.",
     )
     max_grad_norm: float = Field(
-        1.0, ge=0, title="Clipping", description="Gradients longer than this are shortened. 0 for no limit."
+        1.0,
+        ge=0,
+        title="Clipping",
+        description="The largest gradient that a step may use. Larger ones are scaled down. 0 for no limit.",
     )
     weight_decay: float = Field(
         0.0, ge=0, le=1, title="Weight decay", description="Pulls trained weights towards zero."
@@ -261,10 +279,18 @@ class Recipe(BaseModel):
         "adamw", title="Optimizer", description="8-bit AdamW saves memory in full tuning. It needs a GPU."
     )
     epochs: float | None = Field(
-        None, gt=0, le=1000, title="Epochs", description="Passes over the data. Give this or steps."
+        None,
+        gt=0,
+        le=1000,
+        title="Epochs",
+        description="Passes over the data. Give this or a number of steps, not both.",
     )
     max_steps: int | None = Field(
-        None, ge=1, le=10_000_000, title="Steps", description="Updates to make. Give this or epochs."
+        None,
+        ge=1,
+        le=10_000_000,
+        title="Steps",
+        description="How many steps to train for. Give this or epochs, not both.",
     )
     batch_size: int | None = Field(
         None,
@@ -281,7 +307,10 @@ class Recipe(BaseModel):
         description="Fixes the held-out rows, the order and the first weights.",
     )
     checkpoint_steps: int | None = Field(
-        None, ge=1, title="Checkpoint every", description="Steps between checkpoints. By time by default."
+        None,
+        ge=1,
+        title="Checkpoint every",
+        description="Steps between checkpoints. By default, one is saved about every five minutes.",
     )
     eval_steps: int | None = Field(
         None, ge=1, title="Evaluate every", description="Steps between measurements of the held-out loss."
@@ -296,15 +325,15 @@ class Recipe(BaseModel):
         ge=1,
         le=10_000,
         title="Stop early after",
-        description="Evaluations in a row without a lower held-out loss. The best step is kept. "
-        "Never by default.",
+        description="End the run after this many evaluations in a row without a lower held-out loss, and "
+        "keep the best step. Never by default.",
     )
     keep_checkpoints: int = Field(
         0,
         ge=0,
         le=1000,
         title="Checkpoints to keep",
-        description="How many of the newest stay after the run, to be exported.",
+        description="How many of the newest checkpoints stay after the run, to be exported.",
     )
     graders: list[Reward] = Field(
         [],
@@ -325,11 +354,15 @@ class Recipe(BaseModel):
         ge=0,
         le=100_000_000,
         title="Rows to check afterwards",
-        description="Training rows that the tuned model scores, to find suspect ones. 0 for none. By "
-        "default, as many as fit in a tenth of the training time.",
+        description="How many training rows are searched for mistakes afterwards. 0 for none. By default, "
+        "as many as fit in a tenth of the training time.",
     )
     sample_answers: int = Field(
-        3, ge=0, le=8, title="Sample answers", description="Held-out rows answered now and then in training."
+        3,
+        ge=0,
+        le=8,
+        title="Sample answers",
+        description="How many held-out rows the model answers now and then during training.",
     )
     tensorboard: bool = Field(
         False, title="TensorBoard", description="Also write the metrics as TensorBoard event files."
@@ -350,10 +383,13 @@ class Recipe(BaseModel):
         None,
         ge=8,
         title="Token budget",
-        description="Most tokens worked on at once. Never changes the result.",
+        description="The most tokens that are computed at once. It changes only speed, memory and rounding.",
     )
     checkpointed_layers: int | None = Field(
-        None, ge=0, title="Recomputed layers", description="Layers computed twice to save memory."
+        None,
+        ge=0,
+        title="Recomputed layers",
+        description="How many layers are computed twice to save memory (gradient checkpointing).",
     )
     compile: bool | None = Field(
         None, title="Compile", description="Spend some seconds at the start on faster GPU kernels."

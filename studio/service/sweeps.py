@@ -66,7 +66,7 @@ def why_idle(recipe: Recipe, setting: str) -> str | None:
     """Why varying this setting would only repeat the recipe's run, if it would."""
     task, owners = task_named(recipe.task), [one for one in TASKS.values() if setting in one.settings]
     if setting in OF_ADAPTERS and recipe.method == "full":
-        return "Full tuning has no add-on, so every value would give the same run."
+        return "Full tuning has no adapter, so every value would give the same run."
     if setting == "lora_dropout" and task.weighs_tokens:
         return f"{task.name.upper()} trains without dropout, so every value would give the same run."
     # Without rewards, the data may still call for any task but one that writes answers.
