@@ -23,6 +23,11 @@ def as_text(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
+def typed_path(text: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. As in a shell, `~name` stays if there is no such user, where pathlib would raise."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def link_or_copy(source: str | Path, target: str | Path) -> None:
     """For files that never change."""
     try:

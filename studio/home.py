@@ -10,7 +10,7 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from .errors import InputError
-from .files import as_text, atomic_write
+from .files import as_text, atomic_write, typed_path
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Home:
 
     @classmethod
     def from_environment(cls) -> "Home":
-        root = Path(os.environ.get("TUNELOFT_HOME") or user_data_path("tuneloft")).expanduser().resolve()
-        jobs = Path(os.environ.get("TUNELOFT_JOBS") or root / "jobs").expanduser().resolve()
+        root = typed_path(os.environ.get("TUNELOFT_HOME") or user_data_path("tuneloft")).resolve()
+        jobs = typed_path(os.environ.get("TUNELOFT_JOBS") or root / "jobs").resolve()
         for variable, folder in (("TUNELOFT_HOME", root), ("TUNELOFT_JOBS", jobs)):
             if (name := as_text(str(folder))) != str(folder):
                 raise InputError(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tuneloft.files import atomic_write, write_whole
+from tuneloft.files import atomic_write, typed_path, write_whole
 from tuneloft.home import Home
 from tuneloft.protocol.results import Check
 
@@ -53,3 +53,10 @@ def test_a_secret_is_its_owners_alone(tmp_path):
     Home(tmp_path, tmp_path).save_hub_token("secret")
 
     assert [(path.name, path.stat().st_mode & 0o777) for path in tmp_path.iterdir()] == [("hub-token", 0o600)]
+
+
+def test_a_tilde_means_what_it_does_in_a_shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+    assert typed_path("~/models") == tmp_path / "models"
+    assert str(typed_path("~no-such-user/models")) == "~no-such-user/models"

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..files import check_destination, filling
+from ..files import check_destination, filling, typed_path
 from ..models.llama_cpp import require_llama_cpp
 from ..protocol.specs import ExportFormat, Quantisation
 from ..queue import states
@@ -32,7 +32,7 @@ def export(
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    out = out.expanduser().resolve()
+    out = typed_path(out).resolve()
     check_destination(out, "--out")
     store = caught_up_store()
     ended = _make(store, run, format, quantisation, step)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..endpoints import key_for
 from ..errors import InputError, TuneloftError
-from ..files import atomic_write
+from ..files import atomic_write, typed_path
 from ..queue import states
 from ..queue.turns import Turns
 from ..recipe.generation import GenerationSettings, read_generation
@@ -20,7 +20,7 @@ from .waiting import caught_up_store, wait_for
 def generate(spec: Path, out: Path | None, trial: bool, fresh: bool, as_json: bool) -> None:
     settings = read_generation(spec)
     if out:
-        out = out.expanduser().resolve()
+        out = typed_path(out).resolve()
         _check_target(out, spec, settings)
     store = caught_up_store()
     job = generating.start_generation(store, settings, trial, fresh, _key_to_lend(store, settings))

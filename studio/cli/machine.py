@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from ..files import typed_path
 from ..home import Home
 from ..queue import devices
 from ..service import storage
@@ -77,7 +78,7 @@ def back_up(
     as_json: AsJson = False,
 ) -> None:
     contents = write_backup(caught_up_store(), file, weights)
-    _show(contents, f"Wrote {file}, {size(file.expanduser().stat().st_size)}.", as_json)
+    _show(contents, f"Wrote {file}, {size(typed_path(file).stat().st_size)}.", as_json)
 
 
 def restore(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias
 
 from ..errors import ConflictError, InputError
+from ..files import typed_path
 
 if TYPE_CHECKING:
     from ..protocol.specs import ExportFormat, Quantisation
@@ -209,7 +210,7 @@ class StudioRun:
         from .progress import copy_export, raise_if_failed, tell, wait_for
 
         folder, connection, progress = (
-            Path(out).expanduser().resolve(),
+            typed_path(out).resolve(),
             self._connection,
             self._studio._progress,
         )

@@ -11,7 +11,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from ..errors import InputError, TuneloftError
-from ..files import rename_whole
+from ..files import rename_whole, typed_path
 from ..home import Home
 from ..protocol.specs import Progress
 from ..units import size
@@ -93,7 +93,7 @@ class LlamaCpp(BaseModel):
 def find_llama_cpp() -> LlamaCpp | None:
     """The setting decides if it is there. A fetched build is the tested one, so it comes before the PATH."""
     if named := os.environ.get(SETTING):
-        folder = Path(named).expanduser().absolute()
+        folder = typed_path(named).absolute()
         if found := _among([folder / name for name in SUBFOLDERS], f"in {folder}, which {SETTING} names"):
             return found
         raise InputError(

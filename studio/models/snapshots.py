@@ -14,7 +14,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_
 from huggingface_hub.file_download import repo_folder_name
 
 from ..errors import InputError, TuneloftError
-from ..files import bytes_in
+from ..files import bytes_in, typed_path
 from ..protocol.results import Snapshot
 from ..protocol.specs import Progress
 from .catalog import HUB_ID
@@ -40,7 +40,7 @@ class Found:
 
 
 def find_model(name: str, revision: str | None = None) -> Found:
-    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for `~nobody`)
+    folder = typed_path(name)
     if os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return Found(_snapshot_in(folder.resolve(), name, None))
     if name.lower().endswith(".gguf") and os.path.isfile(folder):  # noqa: PTH113

@@ -1,12 +1,12 @@
 """What a recipe's `chat_template` may be: a known name, a .jinja file, or a template's own text."""
 
 import difflib
-import os
 import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from ..files import typed_path
 from .schema import Recipe, RecipeError
 
 MAX_TEMPLATE_BYTES = 1_000_000
@@ -49,7 +49,7 @@ def is_template_text(setting: str) -> bool:
 
 def template_file(setting: str | None) -> Path | None:
     if setting and not is_template_text(setting) and setting.strip().lower().endswith((".jinja", ".j2")):
-        return Path(os.path.expanduser(setting.strip()))  # noqa: PTH111 (pathlib's raises for `~nobody`)
+        return typed_path(setting.strip())
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from ..errors import InputError
+from ..files import typed_path
 from .chat_templates import template_file
 from .schema import Recipe
 
@@ -52,9 +53,8 @@ def read_settings(path: Path, needs: str = "`model: ...` and `dataset: ...`") ->
 
 def locate(name: str, settings_file: Path) -> str:
     """A path is looked for beside the file, then in the working directory. Any other name stays."""
-    # pathlib's own raise for `~nobody`, and for a name that is too long.
-    typed = os.path.expanduser(name)  # noqa: PTH111
-    places = (folder / typed for folder in (settings_file.parent, Path.cwd()))
+    places = (folder / typed_path(name) for folder in (settings_file.parent, Path.cwd()))
+    # Path.exists raises for a name that is too long.
     return next((str(place.resolve()) for place in places if os.path.exists(place)), name)  # noqa: PTH110
 
 

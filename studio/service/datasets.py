@@ -16,7 +16,7 @@ from ..data.importing import with_its_images
 from ..data.readers import folders
 from ..data.samples import find_sample
 from ..errors import InputError
-from ..files import as_text
+from ..files import as_text, typed_path
 from ..models.catalog import HUB_ID
 from ..queue import kinds, states
 from ..store.database import Store, table_folder
@@ -91,7 +91,7 @@ def _check_is_whole(name: str, split: str | None) -> None:
 def existing_path(text: str) -> Path | None:
     """Absolute, because a worker has a working directory of its own."""
     try:
-        return Path(text).expanduser().resolve(strict=True)
+        return typed_path(text).resolve(strict=True)
     except (OSError, ValueError, RuntimeError):
         return None
 

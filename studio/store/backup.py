@@ -23,7 +23,7 @@ from ..data.images.marks import images_in
 from ..data.images.store import IMAGES
 from ..data.records import Records
 from ..errors import InputError, TuneloftError
-from ..files import NO_ROOM, files_in, link_or_copy, rename_whole, stays_inside
+from ..files import NO_ROOM, files_in, link_or_copy, rename_whole, stays_inside, typed_path
 from ..home import Home
 from ..protocol.generation import REPLIES_FILE, REPORT_FILE, rows_file
 from ..protocol.job_folder import JobFolder
@@ -62,7 +62,7 @@ class Label(BaseModel):
 
 def write_backup(store: Store, file: Path, weights: bool = False) -> Contents:
     """Safe while jobs are at work. The file gets its name only when it is whole."""
-    file = file.expanduser().absolute()
+    file = typed_path(file).absolute()
     try:
         if file.exists() and not _is_backup(file):
             raise InputError(f"{file} exists and is not a backup, so it is left alone. Choose another name.")
@@ -219,7 +219,7 @@ def _left_out(store: Store, runs: Sequence[Run], weights: bool) -> Iterator[str]
 
 def restore_backup(store: Store, file: Path) -> Contents:
     """It only adds, so restoring twice, or after an interruption, is safe."""
-    with _unpacked(store.home, file.expanduser()) as backup, backup.read() as old:
+    with _unpacked(store.home, typed_path(file)) as backup, backup.read() as old:
         runs = old.exec(select(Run)).all()
         datasets = [
             dataset

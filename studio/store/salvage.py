@@ -16,7 +16,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlmodel import Session, SQLModel, delete, select
 
 from ..errors import InputError, TuneloftError
-from ..files import files_in, stays_inside
+from ..files import files_in, stays_inside, typed_path
 from ..home import Home
 from ..protocol.job_folder import JobFolder
 from ..protocol.seals import is_well_formed
@@ -50,7 +50,7 @@ class Salvage(BaseModel):
 
 def salvage_into(home: Home, folder: Path) -> Salvage:
     """Nothing in the home is changed."""
-    folder = folder.expanduser().absolute()
+    folder = typed_path(folder).absolute()
     if not home.database.is_file():
         raise InputError(f"There is no database at {home.database}. Put it back, or check TUNELOFT_HOME.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

@@ -15,6 +15,7 @@ from typing import IO, Any
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ...errors import InputError, TuneloftError
+from ...files import typed_path
 from ...models.formats import read_json
 from ...models.snapshots import find_model
 from ...recipe import Recipe
@@ -89,7 +90,7 @@ def _prepare(recipe: Recipe, table: Path, cache: Path) -> Path:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     disable_progress_bars()
-    model = Path(os.path.expanduser(recipe.model))  # noqa: PTH111 (pathlib's raises for `~nobody`)
+    model = typed_path(recipe.model)
     try:
         if not os.path.isfile(model / "tokenizer.json"):  # noqa: PTH113 (Path.is_file raises for a long name)
             model = find_model(recipe.model).snapshot.path
