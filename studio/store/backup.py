@@ -236,7 +236,7 @@ def restore_backup(store: Store, file: Path) -> Contents:
         generations = [
             one
             for one in old.exec(select(Generation)).all()
-            if one.settings and backup.folder(one).path.is_dir() and add_generation(store, backup, old, one)
+            if backup.folder(one).path.is_dir() and add_generation(store, backup, old, one)
         ]
         for folder in _kept_bases(backup):
             if not (place := store.home.jobs / folder.name).exists():

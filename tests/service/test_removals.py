@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from tuneloft.errors import ConflictError, InputError, TuneloftError
 from tuneloft.home import Home
 from tuneloft.models.fingerprints import fingerprint_of
+from tuneloft.protocol.generation import REPLIES_FILE
 from tuneloft.recipe.generation import parse_generation
 from tuneloft.server.app import create_app
 from tuneloft.service import datasets, evaluations, exports, generating, runs, storage
@@ -213,6 +214,7 @@ def test_a_generation_whose_settings_cannot_be_read_is_listed_backed_up_and_dele
     store = queue.store
     settings = parse_generation({"source": queue.dataset.id, "make": "answers", "teacher": "some/model"})
     job = generating.stop_generation(store, generating.start_generation(store, settings).id)
+    (store.folder(job).path / REPLIES_FILE).touch()
     execute(store, "UPDATE generation SET settings = ?", '{"cut')
 
     assert [listed["id"] for listed in client.get("/api/generations").json()] == [job.id]
