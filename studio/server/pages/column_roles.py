@@ -24,6 +24,7 @@ class ColumnRoles:
     of: dict[str, str]
     # Conversations and preference pairs have no columns to exchange.
     can_change: bool
+    has_images: bool
 
 
 def roles_in(table: TableFolder, values: Mapping[str, str]) -> ColumnRoles:
@@ -38,7 +39,8 @@ def roles_in(table: TableFolder, values: Mapping[str, str]) -> ColumnRoles:
         if table.table.images:
             images = ImagePlacer(table, table.page(0, SAMPLE_ROWS), values.get("image", "").strip(), True)
             roles |= dict.fromkeys(images.columns, "image")
-    return ColumnRoles(roles, layout is None or layout.kind in ("pair", "text") or bool(written - {"system"}))
+    can_change = layout is None or layout.kind in ("pair", "text") or bool(written - {"system"})
+    return ColumnRoles(roles, can_change, bool(table.table.images))
 
 
 def with_role(table: TableFolder, values: Mapping[str, str], column: str, role: str) -> dict[str, str]:

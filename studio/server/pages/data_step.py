@@ -17,13 +17,13 @@ from ...recipe.presets import PRESETS
 from ...service import datasets, generating, images, uploads
 from ...store.database import Store
 from ...store.tables import Dataset
-from ...tasks import REWARDED_TASK
+from ...tasks import FEEDBACK_TASK, REWARDED_TASK
 from ..dependencies import Count, TheStore
 from . import proposals
 from .column_roles import roles_in, with_role
 from .datasets import open_table
 from .drafts import Draft, TheDraft, create_draft, editing, refuse, save_values
-from .goals import GOALS, starters
+from .goals import GOALS, examples_for
 from .images import has_web_images, with_images
 from .proposals import EXAMPLES_SHOWN, preview_of
 from .recipe_form import MAPPING, to_form
@@ -43,7 +43,7 @@ def source_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
         problems=draft.refused,
         chosen=draft.dataset(store),
         goals=GOALS,
-        starters=starters(training_device()),
+        examples=examples_for(training_device()),
         datasets=datasets.list_datasets(store),
         generations=generating.list_generations(store),
     )
@@ -209,10 +209,20 @@ def fetch_images(request: Request, store: TheStore, draft: TheDraft, posted: Pos
 
 @router.post("/{draft_id}/data/rewarded")
 def learn_from_rewards(request: Request, store: TheStore, draft: TheDraft) -> Response:
+    return _propose_task(request, store, draft, REWARDED_TASK)
+
+
+@router.post("/{draft_id}/data/feedback")
+def learn_from_feedback(request: Request, store: TheStore, draft: TheDraft) -> Response:
+    """From a table's thumbs-down rows too, instead of skipping them."""
+    return _propose_task(request, store, draft, FEEDBACK_TASK)
+
+
+def _propose_task(request: Request, store: Store, draft: Draft, task: str) -> Response:
     """As a proposal, so that other data does not inherit it."""
     with editing(store, fitted(store, draft)) as draft:
-        draft.enter({"task": REWARDED_TASK})
-        draft.proposed["task"] = REWARDED_TASK
+        draft.enter({"task": task})
+        draft.proposed["task"] = task
     return redirect(request, draft.address("data"))
 
 

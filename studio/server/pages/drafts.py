@@ -70,6 +70,10 @@ class Draft(BaseModel):
         rewards = ["rewards"] if task_named(self.values.get("task")).writes_answers else []
         return ["data", "model", *rewards, "settings", "review"]
 
+    @property
+    def has_graders(self) -> bool:
+        return self.values.get("graders", "") not in ("", "[]")
+
     def address(self, step: str) -> str:
         return f"/new/{self.id}/{step}"
 

@@ -1,4 +1,4 @@
-"""Answers side by side, and evaluating a run on another dataset."""
+"""What a run gets wrong: its answers, its suspect rows, and its evaluation on another dataset."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -10,12 +10,15 @@ from ...errors import ConflictError, InputError
 from ...models.hub_address import hub_address
 from ...service import datasets, evaluations, exports, records, runs
 from ...service.answers import EVERY_ANSWER, open_answers
+from ...service.suspects import suspects_of
 from ...store import history
 from ...store.database import Store
 from ...store.tables import Evaluation
+from ...tasks import TASKS
 from ..dependencies import Count, TheStore
 from .answers import AnswerLinks, Wanted, listing, whole_number
-from .rendering import Posted, redirect, render
+from .rendering import PAGE_SIZE, Posted, redirect, render
+from .runs import task_of
 
 router = APIRouter()
 
@@ -28,6 +31,21 @@ def show_answers(
     links = AnswerLinks(f"/runs/{run.id}/answers", f"/api/runs/{run.id}/answers", {})
     answers = listing(store, open_answers(store, run.id), links, wanted, offset)
     return render(request, "verdicts/answers.html", run=run, **answers)
+
+
+@router.get("/runs/{id}/suspects")
+def show_suspects(request: Request, store: TheStore, id: str, offset: Count = 0) -> Response:
+    run = runs.get_run(store, id)
+    found = suspects_of(store, run.id)
+    return render(
+        request,
+        "verdicts/suspects.html",
+        run=run,
+        task=TASKS[task_of(run)],
+        found=found,
+        unlikely=found.unlikely[offset : offset + PAGE_SIZE + 1],
+        offset=offset,
+    )
 
 
 @router.get("/runs/{id}/score")

@@ -99,7 +99,7 @@ class GoalExample:
         return isinstance(self.source, Preset)
 
 
-def starters(device: Device) -> list[GoalExample]:
+def examples_for(device: Device) -> list[GoalExample]:
     on_cpu = "Needs a GPU" if device.kind == "cpu" else None
     found = [GoalExample(_goal_of(sample), sample, on_cpu if sample.rewards else None) for sample in SAMPLES]
     for preset in PRESETS.values():

@@ -75,6 +75,7 @@ AUTOMATIC = "Automatic"
 # Where an empty field is not left to the studio.
 WHEN_EMPTY = {
     **dict.fromkeys(CLUSTER_FIELDS, ""),
+    "name": "The model and the data",
     "cluster_target": "None: this machine",
     "early_stopping": "Never",
     "max_rows": "All",
@@ -178,6 +179,7 @@ def automatic_values(recipe: Recipe, prepared: Prepared | None) -> dict[str, str
         learning = prepared.plan.learning
         used |= prepared.plan.execution.model_dump() | learning.model_dump()
         used |= {"epochs": float(f"{learning.epochs:.3g}"), "max_steps": learning.total_steps}
+        used["task"] = TASKS[prepared.audit.task].title
         used["thinking"] = prepared.audit.thinking
         used["beta"] = recipe.beta_for(prepared.audit.task)
     return {

@@ -60,14 +60,14 @@ def for_templates(function: Lookup) -> Lookup:
 def render(request: Request, template: str, status: int = 200, **context: Any) -> HTMLResponse:
     """Templates start each address with `root`, the prefix that a proxy serves the studio under."""
     lookups = {function.__name__: partial(function, request.app.state.store) for function in _ask_the_store}
-    page = _templates.get_template(template).render(lookups | context, root=_root(request))
+    page = _templates.get_template(template).render(lookups | context, root=root_of(request))
     return HTMLResponse(page, status, NOT_STORED)
 
 
 def redirect(request: Request, path: str) -> Response:
     if from_htmx(request):
-        return Response(headers={"HX-Redirect": _root(request) + path})
-    return RedirectResponse(_root(request) + path, 303)
+        return Response(headers={"HX-Redirect": root_of(request) + path})
+    return RedirectResponse(root_of(request) + path, 303)
 
 
 def error_page(request: Request, status: int, message: str) -> Response:
@@ -84,7 +84,7 @@ def from_htmx(request: Request) -> bool:
     return "HX-Request" in request.headers
 
 
-def _root(request: Request) -> str:
+def root_of(request: Request) -> str:
     return str(request.scope.get("root_path", "")).rstrip("/")
 
 

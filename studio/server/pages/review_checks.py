@@ -27,13 +27,14 @@ from ...recipe import Recipe, RecipeError
 from ...recipe.chat_templates import template_text
 from ...service import datasets, records, runs
 from ...store.database import Store
-from ...store.tables import Dataset, Status, Trial
+from ...store.tables import Dataset, PlanJob, Status, Trial
 from ...tasks import TASKS
 from . import recipe_form, reward_form
 from .datasets import open_table
 from .drafts import Draft
 from .model_search import lack_of_sight
 from .proposals import preview_of
+from .rewards_step import is_outdated, latest_trial
 from .wording import amount
 
 ROWS_LOOKED_AT = 200
@@ -120,6 +121,12 @@ class PlannedRun:
     plan: Plan
     # The latest trial of these very rewards.
     trial: Trial | None
+
+    @classmethod
+    def of(cls, store: Store, draft: Draft, recipe: Recipe, job: PlanJob) -> "PlannedRun":
+        assert job.prepared
+        trial = latest_trial(store, draft) if recipe.rewards and not is_outdated(draft) else None
+        return cls(store, draft, recipe, job.dataset_ids, job.prepared.audit, job.prepared.plan, trial)
 
     @cached_property
     def first_examples(self) -> list[Example]:

@@ -27,7 +27,6 @@ from .data_step import fitted
 from .drafts import Draft, TheDraft, editing, refuse, save_values
 from .rendering import Posted, from_htmx, redirect, render
 from .review_checks import GRAVE, MILD, PlannedRun, concerns_about, fingerprint, obstacle_to, step_at_fault
-from .rewards_step import is_outdated, latest_trial
 from .summary import keep_plan, start_plan
 
 router = APIRouter()
@@ -84,8 +83,7 @@ def review_step(
     register.expect_run(store.home, job.id)
     with editing(store, draft) as current:
         current.reviewed = reviewed = fingerprint(job.recipe, job.dataset_ids, recipe.name)
-    trial = latest_trial(store, draft) if recipe.rewards and not is_outdated(draft) else None
-    planned = PlannedRun(store, draft, recipe, job.dataset_ids, job.prepared.audit, job.prepared.plan, trial)
+    planned = PlannedRun.of(store, draft, recipe, job)
     return render(
         request,
         "wizard/review.html",

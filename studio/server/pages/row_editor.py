@@ -25,7 +25,7 @@ from ...store.json_columns import readable
 from ...store.tables import Dataset, PlanJob
 from ..dependencies import LARGEST, Count, TheStore
 from . import drafts
-from .rendering import PAGE_SIZE, Posted, redirect, render
+from .rendering import PAGE_SIZE, Posted, redirect, render, root_of
 from .row_form import RowForm, blank_row
 
 router = APIRouter()
@@ -111,7 +111,7 @@ def _inside(request: Request, address: str) -> str:
         parts = urlsplit(address)
     except ValueError:
         return ""
-    root = str(request.scope.get("root_path", "")).rstrip("/")
+    root = root_of(request)
     path = parts.path.removeprefix(root) if parts.path.startswith(root + "/") else parts.path
     if parts.netloc not in ("", request.url.netloc) or not re.match(r"/(?![/\\])", path):
         return ""

@@ -21,7 +21,6 @@ from ...hardware.device import Device
 from ...queue import devices
 from ...recipe import Recipe
 from ...service import comparing, evaluations, exports, lineage, run_lists, runs, sweeps
-from ...service.runs import submission_of
 from ...store.database import Store
 from ...store.history import METRICS, token_totals
 from ...store.tables import Evaluation, Run
@@ -111,7 +110,7 @@ def _state(store: Store, id: str) -> dict[str, Any]:
     with suppress(NotFoundError):
         newest_answers = evaluations.completions_of(store, run.id)
     with suppress(ConflictError):
-        submission = submission_of(store, run.id)
+        submission = runs.submission_of(store, run.id)
     with store.read() as session:
         # This reads every step, which is too much for each refresh of a run that trains.
         tokens, computed_tokens = (0, 0) if run.active else token_totals(session, run)

@@ -18,7 +18,6 @@ from . import recipe_form
 from .drafts import Draft, TheDraft, editing
 from .rendering import for_templates, render
 from .review_checks import GRAVE, MILD, PlannedRun, concerns_about, fingerprint, obstacle_to, step_at_fault
-from .rewards_step import is_outdated, latest_trial
 
 router = APIRouter(prefix="/new")
 
@@ -57,7 +56,7 @@ def summary_of(store: Store, draft: Draft, with_failure: bool = False) -> Summar
     recipe = recipe_form.to_recipe(draft.values)
     summary = Summary(dataset, recipe, _known_plan(store, draft, recipe))
     if (job := summary.job) and job.prepared:
-        _judge(store, draft, recipe, summary)
+        _judge(store, draft, recipe, job, summary)
     elif job and job.error and with_failure:
         summary.lack = job.error
     elif not (job and job.active):
@@ -84,12 +83,9 @@ def _left_to_review(recipe: Recipe) -> str | None:
     return None
 
 
-def _judge(store: Store, draft: Draft, recipe: Recipe, summary: Summary) -> None:
-    job = summary.job
-    assert job and job.prepared
-    audit, plan = job.prepared.audit, job.prepared.plan
-    trial = latest_trial(store, draft) if recipe.rewards and not is_outdated(draft) else None
-    planned = PlannedRun(store, draft, recipe, job.dataset_ids, audit, plan, trial)
+def _judge(store: Store, draft: Draft, recipe: Recipe, job: PlanJob, summary: Summary) -> None:
+    planned = PlannedRun.of(store, draft, recipe, job)
+    audit, plan = planned.audit, planned.plan
     levels = [one.level for one in (*concerns_about(planned, MILD), *plan.notes)]
     summary.warnings = [*levels, *(finding.level for finding in audit.findings)].count("warning")
     grave = (note.text for note in concerns_about(planned, GRAVE))

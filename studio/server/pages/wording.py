@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from inspect import isfunction
 from math import isfinite
@@ -62,6 +62,13 @@ def phase(run: RunSummary) -> str:
     return "Preparing" if run.active and run.stage != "train" else run.status.capitalize()
 
 
+def headway(run: RunSummary) -> str:
+    """The share of its steps while it takes them. Minutes can pass between the last one and the verdict."""
+    if phase(run) != "Running" or not run.total_steps:
+        return phase(run)
+    return f"{100 * run.step // run.total_steps}%" if run.step < run.total_steps else "Finishing"
+
+
 def doing(stage: str) -> str:
     """What a job that holds a device is doing there."""
     verbs = {"train": "Training", "evaluate": "Scoring", "export": "Exporting", "chat": "Serving"}
@@ -107,6 +114,17 @@ def turns_in(cell: object) -> list[tuple[str, str]]:
         )
         turns.append((cell_text(turn[keys[0]]), "\n".join([cell_text(turn.get(keys[1])), *rest]).strip()))
     return turns
+
+
+def message_text(message: Mapping[str, Any]) -> str:
+    """What it says, and then each tool call on a line, as a function is called."""
+    calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
+    lines = (f"{call.get('name')}({cell_text(call.get('arguments'))})" for call in calls)
+    return "\n".join(filter(None, [cell_text(message.get("content")), *lines]))
+
+
+def tool_names(tools: Iterable[Mapping[str, Any]]) -> str:
+    return ", ".join(cell_text(tool.get("function", tool).get("name")) for tool in tools)
 
 
 def export_name(export: Export) -> str:

@@ -3,7 +3,7 @@
 import math
 import random
 
-from browsing import finish_scripted, start_scripted
+from browsing import DOUBLES, finish_scripted, start_scripted
 from studio_process import wait_until
 
 from tuneloft.protocol.events import MetricEvent
@@ -11,6 +11,7 @@ from tuneloft.protocol.job_folder import JobFolder
 from tuneloft.protocol.rewards import StepCompletions, completions_file
 
 REWARDS = ["correct_number", {"name": "length", "weight": 0.5}]
+LONG_NAME = "support_escalations_of_the_third_quarter_deduplicated_and_relabelled_final"
 
 
 def hold_scripted(studio, **settings):
@@ -53,7 +54,8 @@ def furnish(studio, prefix=""):
     def ended(path):
         return wait_until(lambda: (job := client.get(path).json())["status"] == "finished" and job)
 
-    run = finish_scripted(studio, {"judged": True}, keep_checkpoints=1)
+    client.post("/datasets", files={"file": (f"{LONG_NAME}.csv", DOUBLES)})
+    run = finish_scripted(studio, {"judged": True}, name=LONG_NAME, keep_checkpoints=1)
     dataset = studio.run(run)["dataset_id"]
     client.post(f"/runs/{run}/exports/adapter")
     export = client.get(f"/api/runs/{run}/exports").json()[0]["id"]
@@ -77,9 +79,9 @@ def furnish(studio, prefix=""):
             name: f"/{name}"
             for name in ("datasets", "adapters", "playground", "hardware", "storage", "nowhere")
         },
-        **{step: f"{draft}/{step}" for step in ("source", "data", "model", "review", "sweep")},
+        **{step: f"{draft}/{step}" for step in ("source", "data", "model", "review", "sweep", "make")},
         **{step: f"{grpo_draft}/{step}" for step in ("rewards", "settings")},
-        **{name: f"/runs/{run}/{name}" for name in ("answers", "score")},
+        **{name: f"/runs/{run}/{name}" for name in ("answers", "score", "suspects", "against", "edit")},
         "runs": "/",
         "dataset": f"/datasets/{dataset}",
         "row-editor": f"/datasets/{dataset}/rows/new",

@@ -10,7 +10,7 @@ from studio_process import wait_until
 from visiting import Tab, begin, recipe_started_from
 
 from tuneloft.hardware.device import Device
-from tuneloft.server.pages.goals import GOALS, starters
+from tuneloft.server.pages.goals import GOALS, examples_for
 
 ALPACA = "instruction,input,output,note\n" + "".join(f"Double it,{n},{2 * n},n{n}\n" for n in range(40))
 GIB = 2**30
@@ -48,6 +48,7 @@ def test_the_summary_follows_the_form_and_starts_what_it_shows(page, studio):
     page.get_by_label("Role of double").select_option("prompt")
     expect(page.locator("#preview .turns").nth(1).locator("dd")).to_have_text(["2", "1"])
     expect(page.get_by_label("Prompt template")).to_have_value("{double}")
+    expect(page.locator("#task :checked")).to_have_text("Learn the answers (automatic)")
 
     go_on(page, "model")
     page.get_by_label("Name, Hub id or folder").fill("qwen 0.8")
@@ -126,6 +127,9 @@ def test_the_file_that_a_goal_shows_can_be_trained_on(studio, goal):
     assert data.all("//*[@id='preview']//dd[contains(@class, 'assistant')]") and not data.text(
         "//*[@class='problem']"
     )
+    if goal.key == "tools":
+        shown = ["weather", "Is it raining in Oslo?", 'weather({"city": "Oslo"})']
+        assert data.all("//*[@id='preview']//dd/text()") == shown
     if goal.key == "examples":
         assert data.all("//table//dl/*/text()") == [
             "user",
@@ -138,7 +142,9 @@ def test_the_file_that_a_goal_shows_can_be_trained_on(studio, goal):
 def test_examples_that_the_machine_cannot_run_are_set_apart():
     def obstacles(kind, gib):
         device = Device(kind=kind, name="", total_bytes=gib * GIB, free_bytes=0)
-        return {getattr(one.source, "id", None) or one.source.name: one.obstacle for one in starters(device)}
+        return {
+            getattr(one.source, "id", None) or one.source.name: one.obstacle for one in examples_for(device)
+        }
 
     assert [name for name, why in obstacles("cpu", 64).items() if not why] == [
         "support-tickets",
@@ -157,6 +163,22 @@ def test_settings_that_the_task_has_no_use_for_are_left_out_unless_they_hold_som
     names = data.go("settings").all("//*/@name")
 
     assert "keep_best" not in names and {"suspect_rows", "num_generations"} <= set(names)
+
+
+def test_the_settings_for_images_appear_once_there_may_be_some(page):
+    upload(page)
+    expect(page.get_by_label("Image template")).to_be_hidden()
+    go_on(page, "model")
+    go_on(page, "settings")
+    page.get_by_text("Advanced").click()
+    size = page.get_by_label("Largest image size", exact=True)
+    expect(size).to_be_hidden()
+
+    type_into(page, "Mix in", "{dataset: pictures.zip, share: 0.2}")
+    type_into(page, "Largest image size", "256")
+    type_into(page, "Mix in", "")
+
+    expect(size).to_be_visible()
 
 
 def test_a_pasted_recipe_replaces_the_settings_and_review_lists_them(studio, data):

@@ -121,3 +121,14 @@ def test_a_running_run_shows_the_gpu_that_it_holds(client, runs, monkeypatch):
         == "Load93% VRAM60.0 GiB of 80.0 GiB Temperature71 °C Power612 W of 700 W"
     )
     assert not Tab.at(client, f"/runs/{runs['good']}").text("//*[@id='devices']")
+
+
+def test_after_its_last_step_a_run_is_finishing_and_has_no_time_left_to_show(store, client, runs):
+    with store.write() as session:
+        session.get(Run, runs["busy"]).sqlmodel_update({"step": 4, "seconds_left": 0})
+
+    listed, own = Tab.at(client, "/"), Tab.at(client, f"/runs/{runs['busy']}")
+
+    assert listed.text("//nav[@class='working']/a") == "Busy Finishing"
+    assert own.text("//title").startswith("Finishing · Busy")
+    assert "0 s" not in listed.text() + own.text()

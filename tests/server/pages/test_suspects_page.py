@@ -7,7 +7,9 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from browsing import HOSTILE, finish_scripted, fits_a_phone, follow, go_on, is_all_text, press, upload
 from playwright.sync_api import expect
+from stand_ins import ROWS
 from studio_process import TUNELOFT, environment_for
+from visiting import Tab, recipe_started_from
 
 from tuneloft.protocol.suspects import SUSPECTS, Conflict, GivenAnswer, Suspects, UnlikelyRow
 
@@ -63,6 +65,21 @@ def test_each_row_leads_to_the_editor_and_back(page, run):
     link = urlsplit(page.get_by_label("Edit row 61").get_attribute("href"))
     assert link.path == f"/datasets/{run['dataset_id']}/rows/61/edit"
     assert parse_qs(link.query) == {"back": [f"/runs/{run['id']}/suspects?offset=50#row-61"]}
+
+
+def test_a_correction_shows_until_it_is_saved_and_then_a_clone_is_offered(studio, tmp_path):
+    (tmp_path / "to-mend.csv").write_text(ROWS)
+    id = finish_scripted(studio, {"judged": True}, dataset=str(tmp_path / "to-mend.csv"))
+    (studio.home / "jobs" / id / SUSPECTS).write_text(FOUND.model_dump_json())
+    link = Tab.at(studio.client, f"/runs/{id}/suspects").all("//*[@aria-label='Edit row 3']/@href")[0]
+
+    kept = Tab.at(studio.client, link).press("Keep and go on", **{"cell-1": "Two"})
+
+    assert kept.all("//tr[.//*[text()='Changed']]/@id") == ["row-3"]
+    saved = kept.press("Save as version 2")
+    assert saved.step == "suspects" and "Not saved yet" not in saved.notices
+    assert "Clone on version 2" in Tab.at(studio.client, f"/runs/{id}/answers").notices
+    assert recipe_started_from(studio, saved.press("Clone on version 2"))["cloned_from"] == id
 
 
 def test_the_route_and_the_command_give_the_same(studio, run):
