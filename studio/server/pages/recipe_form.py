@@ -75,7 +75,7 @@ AUTOMATIC = "Automatic"
 # Where an empty field is not left to the studio.
 WHEN_EMPTY = {
     **dict.fromkeys(CLUSTER_FIELDS, ""),
-    "name": "The model and the data",
+    "name": "Model and data",
     "cluster_target": "None: this machine",
     "early_stopping": "Never",
     "max_rows": "All",

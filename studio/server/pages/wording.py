@@ -55,6 +55,12 @@ def short_name(model: str) -> str:
     return PurePath(model).name
 
 
+def last_words(name: str, room: int = 16) -> str:
+    """As many as there is room for, or else the end of the last."""
+    found = re.search(r"(?<=[\s_-]).+", name[-room - 1 :])
+    return found[0] if found else name[-room:]
+
+
 def phase(run: RunSummary) -> str:
     """A run's status, which is "queued" both while it is prepared and while it waits for the device."""
     if run.stopping:

@@ -132,3 +132,17 @@ def test_after_its_last_step_a_run_is_finishing_and_has_no_time_left_to_show(sto
     assert listed.text("//nav[@class='working']/a") == "Busy Finishing"
     assert own.text("//title").startswith("Finishing · Busy")
     assert "0 s" not in listed.text() + own.text()
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("smollm2-135m-instruct-table-bookings-2", "table-bookings-2"),
+        ("smollm2-135m-instruct-support-tickets learning_rate=0.001", "rate=0.001"),
+        ("x" * 40, "x" * 16),
+    ],
+)
+def test_the_rail_keeps_the_end_of_a_long_name_in_view(store, client, name, end):
+    answered_run(store, name, orders())
+
+    assert Tab.at(client, "/").all("//*[@class='recent']//bdi/span/text()") == [name.removesuffix(end), end]
