@@ -2,7 +2,8 @@
 
 const on = (kind, handle) => document.addEventListener(kind, handle);
 
-document.querySelector("[aria-invalid=true]")?.focus();
+// An offer at the top of the page is the way out of the mistake below it.
+if (!document.querySelector("#offer")) document.querySelector("[aria-invalid=true]")?.focus();
 
 on("htmx:oobAfterSwap", ({ detail: { target } }) => {
   if (!target.matches(".problem")) return;
