@@ -54,6 +54,7 @@ def test_from_a_folder_of_documents_to_a_trained_run(page, studio, tiny_model, t
     files = manuals() | {"scan.pdf": pdf(SCAN), "odd.md": f"# {HOSTILE}\n\n{HOSTILE}", ".git/a.md": "No."}
     folder = folder_of(tmp_path / "manuals", files)
     follow(page, "New run")
+    page.wait_for_url("**/source")
     with page.expect_file_chooser() as chooser:
         press(page, "Choose a folder")
     chooser.value.set_files(folder)
