@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from ..planning.plan import Note
+from .verdict import Verdict
 
 
 class JobEvent(BaseModel, extra="forbid"):
@@ -82,6 +83,13 @@ class SamplesEvent(JobEvent):
     kind: Literal["samples"] = "samples"
     step: int
     samples: list[SampleAnswer]
+
+
+class VerdictEvent(JobEvent):
+    """Ahead of a run's ending, which has it too: the search for suspect rows comes in between."""
+
+    kind: Literal["verdict"] = "verdict"
+    verdict: Verdict
 
 
 class CheckpointEvent(JobEvent):

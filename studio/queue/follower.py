@@ -75,6 +75,11 @@ def _apply_one(session: Session, job: Job, event: events.JobEvent) -> None:
         case events.HeldOutEvent(), Run():
             history.record_evaluation(session, job, event.data)
             return
+        case events.VerdictEvent(verdict=verdict), Run():
+            # A cluster's answers may not be here until its job has ended.
+            if not job.cluster_job:
+                history.record_verdict(job, verdict)
+            return
         case events.RewindEvent(step=step), Run():
             # A cluster starts a job again without the studio.
             job.ending = None

@@ -384,8 +384,7 @@ def _finish_training(session: Session, run: Run, result: dict[str, Any]) -> None
     run.method = result["method"]
     run.result = {key: value for key, value in result.items() if key != "verdict"}
     if result.get("verdict"):
-        run.verdict = verdict = Verdict.model_validate(result["verdict"])
-        run.verdict_outcome, run.verdict_sentence = verdict.conclusion, verdict.sentence
+        history.record_verdict(run, Verdict.model_validate(result["verdict"]))
     # The result may be an earlier step's weights, if those were the best.
     losses = {row["step"]: row["loss"] for row in history.events_of(session, run, "evaluation")}
     run.held_out_loss = losses.get(result.get("result_step"), run.held_out_loss)

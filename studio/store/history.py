@@ -8,6 +8,7 @@ from sqlalchemy import union
 from sqlmodel import Session, col, delete, func, insert, select
 
 from ..protocol.events import StepMetrics
+from ..protocol.verdict import Verdict
 from ..tasks import task_named
 from .database import Store
 from .tables import Job, Run, StoredEvent, StoredMetric
@@ -60,6 +61,10 @@ def record_evaluation(session: Session, run: Run, data: dict[str, Any]) -> None:
     session.exec(earlier.where(_step_of_event == data["step"]))
     record(session, run, "evaluation", data)
     run.held_out_loss = data["loss"]
+
+
+def record_verdict(run: Run, verdict: Verdict) -> None:
+    run.verdict, run.verdict_outcome, run.verdict_sentence = verdict, verdict.conclusion, verdict.sentence
 
 
 def rewind(session: Session, run: Run, step: int) -> None:

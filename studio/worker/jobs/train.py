@@ -18,7 +18,7 @@ from ...hardware.device import Device
 from ...planning.advice import Adviser
 from ...planning.costs import RUNTIME_BYTES, keeps_reference
 from ...planning.steps import full_lengths, steps_for
-from ...protocol.events import HeldOutEvent, RewindEvent
+from ...protocol.events import HeldOutEvent, RewindEvent, VerdictEvent
 from ...protocol.job_folder import JobFolder
 from ...protocol.manifest import Manifest, inherited_adapter
 from ...protocol.results import Outcome, Prepared
@@ -171,6 +171,7 @@ class Training:
                 Manifest.load(self.folder.result).model_copy(update={"verdict": verdict}).save(
                     self.folder.result
                 )
+                self.folder.append(VerdictEvent(verdict=verdict))
                 tracking.log(step, "base", verdict.base.figures())
                 tracking.log(step, "tuned", verdict.tuned.figures())
         inputs = self.trainer.inputs

@@ -6,6 +6,8 @@ import pytest
 from worker_jobs import CLOSE, PAIRS, Job, in_process, stop_at_step_2
 
 from tuneloft.protocol.suspects import SUSPECTS, Suspects
+from tuneloft.queue.follower import follow
+from tuneloft.store.tables import Run
 
 WRONG = "It is ☂ today"
 ROWS = [{"prompt": f"Is {n} a number?", "completion": "It is a number"} for n in range(70)]
@@ -73,6 +75,22 @@ def test_a_failed_search_is_said_and_costs_no_result(tmp_path, tiny_model):
 
     assert job.ending == "finished"
     assert "The search for suspect rows failed (ZeroDivisionError" in job.notes
+
+
+def test_the_run_has_its_verdict_before_the_search_begins(tmp_path, tiny_model, store):
+    job = Job(tmp_path, tiny_model, max_steps=1).train()
+    run = Run(recipe=job.recipe, name="early", model="tiny", dataset_name="rows", dataset_id="f" * 12)
+    with store.write() as session:
+        session.add(run)
+    before, searching, _ = job.folder.events.read_text().partition("Looking for suspect rows")
+    store.folder(run).path.mkdir(parents=True, exist_ok=True)
+    store.folder(run).events.write_text(before)
+
+    run = follow(store, run)
+
+    assert searching and run.ending is None
+    assert run.verdict.model_dump(mode="json") == job.verdict
+    assert run.verdict_sentence == job.verdict["sentence"]
 
 
 def stop_in_the_search():
