@@ -9,11 +9,10 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import Tensor
 
 from ..distributed import ranks
 from ..engine.check import check_decoding
@@ -22,12 +21,10 @@ from ..engine.packed.kernels import Kernels
 from ..model.precision import inference
 from .drawing import check_sums
 from .graph_decoding import GraphDecoder, GraphDecoding, longest_tuned
-from .plain_decoding import PlainDecoder, PlainDecoding
+from .plain_decoding import PlainDecoder
 from .requests import GREEDY, GenerationRequest, Sampling
 from .rows import Decoder
 from .scheduler import BatchScheduler, context_of, vocabulary_of
-
-__all__ = ["Generator", "PlainDecoding", "requests_for", "stop_ids_of"]
 
 MOST_ROWS = {"cuda": 32, "cpu": 16}
 # For each model that has been checked, the kernels with which tuned decoding is right, if any.
@@ -35,16 +32,16 @@ _SUITED: WeakKeyDictionary[Any, Kernels | None] = WeakKeyDictionary()
 _HAS_SEEN: WeakSet[Any] = WeakSet()
 
 
-class Decoding(Protocol):
-    def start(self, prompts: Sequence[Sequence[int]]) -> Tensor: ...
-
-    def advance(self, tokens: Tensor, unfinished: Sequence[int]) -> Tensor: ...
-
-
 def stop_ids_of(model: Any, trained: Collection[int]) -> frozenset[int]:
     """The base model ends its answers in its own way, which may not be the trained one."""
     own = getattr(model.generation_config, "eos_token_id", None)
     return frozenset([*trained, *(own if isinstance(own, list) else [] if own is None else [own])])
+
+
+def text_of(tokenizer: Any, ids: Sequence[int], stop_ids: Collection[int] = ()) -> str:
+    """Special tokens stay, but for the one that ends it: they may be what the run teaches."""
+    written = ids[:-1] if ids and ids[-1] in stop_ids else ids
+    return str(tokenizer.backend_tokenizer.decode(written, skip_special_tokens=False)).strip()
 
 
 def requests_for(

@@ -26,13 +26,11 @@ from ..engine.packed.transfers import to_device, upload
 from ..model.precision import autocast, uncompiled
 from .drawing import Drawing, Extras, draw_once, score_prompt
 from .linears import Linears
-from .paged_cache import PAGE, Cache, DecodeContext, PagedCache, PrefillContext, pages_for
+from .paged_cache import PAGE, DecodeContext, PagedCache, PrefillContext, pages_for
 from .replays import Replay
 from .requests import GenerationRequest
 from .rows import ActiveRow
 from .scheduler import context_of, vocabulary_of
-
-__all__ = ["Cache", "GraphDecoder", "GraphDecoding", "longest_tuned"]
 
 # Most prompt tokens in one pass, and the tokens for each row that the cache grows by, at least.
 PROMPT_TOKENS = 8192

@@ -1,6 +1,6 @@
 """A GRPO prompt as it is stored, and what the rewards give the model's answers to it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 from ...data.records import Records
@@ -9,7 +9,7 @@ from ...grading.scorer import Scorer
 from ...protocol.rewards import SourcePrompt
 
 
-class Request(SourcePrompt):
+class StoredPrompt(SourcePrompt):
     columns: dict[str, Any]
 
     @classmethod
@@ -18,14 +18,8 @@ class Request(SourcePrompt):
         return cls(row=row, **record)
 
 
-def text_of(tokenizer: Any, ids: Sequence[int], stop_ids: Collection[int] = ()) -> str:
-    """Special tokens stay, but for the one that ends it: they may be what the run teaches."""
-    written = ids[:-1] if ids and ids[-1] in stop_ids else ids
-    return str(tokenizer.backend_tokenizer.decode(written, skip_special_tokens=False)).strip()
-
-
 def score_answers(
-    scorer: Scorer, requests: Sequence[Request], texts: list[str], ids: list[list[int]], seed: int
+    scorer: Scorer, requests: Sequence[StoredPrompt], texts: list[str], ids: list[list[int]], seed: int
 ) -> list[dict[str, float | None]]:
     """For each answer, every reward's score by name."""
     prompts = [GradedPrompt(one.row, one.messages, one.answer or "", columns=one.columns) for one in requests]

@@ -20,9 +20,8 @@ from ..model.memory import out_of_memory_means
 from ..model.precision import DTYPES
 from ..reporting import announce, progress_reporter
 from ..vision.source import ImageSource, RowImage, load_image_processor
-from .generator import Generator, stop_ids_of
+from .generator import Generator, stop_ids_of, text_of
 from .requests import GenerationRequest, Sampling
-from .rollouts import text_of
 
 
 class Samples(NamedTuple):

@@ -18,9 +18,8 @@ from ...protocol.tool_use import ToolOffer
 from ..generate.chat.grammar import SPACING
 from ..generate.chat.reading import ReplyReader
 from ..generate.chat.served import ServedModel
-from ..generate.generator import Generator
+from ..generate.generator import Generator, text_of
 from ..generate.requests import GenerationRequest, Sampling
-from ..generate.rollouts import text_of
 from ..generate.scheduler import BatchScheduler
 from ..model.inference import InferenceModel
 from ..model.memory import out_of_memory_means, retry_with_less

@@ -22,8 +22,8 @@ from ...grading.scorer import Scorer, weighted_sum
 from ...protocol.rewards import Completion, Group, StepCompletions, completions_file
 from ..distributed import ranks
 from ..engine.interface import TokenRow
-from ..generate.generator import stop_ids_of
-from ..generate.rollouts import Request, score_answers, text_of
+from ..generate.generator import stop_ids_of, text_of
+from ..generate.rollouts import StoredPrompt, score_answers
 from ..generate.sampler import Sampler, builtin_sampler, vllm_arguments, vllm_sampler
 
 GRPOConfig: Any = as_trl_wrote_it("grpo_config").GRPOConfig
@@ -111,7 +111,7 @@ class GrpoTrainer(EngineTrainer, GRPOTrainer):  # type: ignore[misc]
         step, tokenizer = self.state.global_step, self.processing_class
         places = self.inputs.steps.rows(step)
         prompts = [self.inputs.train[place][0].tolist() for place in places]
-        self._asked = [Request.read(self._requests, place) for place in places]
+        self._asked = [StoredPrompt.read(self._requests, place) for place in places]
         share = len(places) // ranks.count()
         own = slice(ranks.own() * share, (ranks.own() + 1) * share)
 

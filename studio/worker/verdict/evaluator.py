@@ -18,9 +18,8 @@ from ...protocol.specs import Progress
 from ..distributed import ranks
 from ..engine.interface import MemoryLimits, TokenRow, summed_losses
 from ..engine.padded import PaddedEngine
-from ..generate.generator import Generator, stop_ids_of
+from ..generate.generator import Generator, stop_ids_of, text_of
 from ..generate.requests import GenerationRequest
-from ..generate.rollouts import text_of
 from ..generate.scheduler import context_of
 from ..model.memory import retry_with_less
 from .general_text import PASSAGES

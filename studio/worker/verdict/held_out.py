@@ -25,7 +25,8 @@ from ...protocol.verdict import Call
 from ...recipe import Recipe
 from ...tasks import TASKS
 from ..engine.interface import TokenRow
-from ..generate.rollouts import Request, text_of
+from ..generate.generator import text_of
+from ..generate.rollouts import StoredPrompt
 from ..vision.source import ImageSource, RowImage
 from .for_graders import kept_columns
 
@@ -47,7 +48,7 @@ class HeldOutPrompt:
     reference: str
     reference_tokens: int
     # GRPO: what its rewards read.
-    request: Request | None = None
+    request: StoredPrompt | None = None
     # As in `AnsweredRow`.
     turn: int | None = None
     calls: list[Call] | None = None
@@ -202,7 +203,7 @@ class HeldOut:
 
     def _requests(self) -> list[HeldOutPrompt]:
         records = Records(self._data / "held_out" / "requests")
-        requests = [Request.read(records, place) for place in self.places]
+        requests = [StoredPrompt.read(records, place) for place in self.places]
         return [
             HeldOutPrompt(
                 n, asked.row, asked.messages, self.tokens[place][0].tolist(), asked.answer or "", 0, asked

@@ -2,21 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import exp
 from pathlib import Path
 
 import numpy as np
 
-from ...grading.conclusion import by_name, conclude
+from ...grading.conclusion import Comparisons, by_name, conclude
 from ...grading.graders import Progress, grade_answers, reward_answers
 from ...grading.intervals import compare
-from ...grading.pairing import ROW_CHRF_POINTS, Pairing, pair_answers, write_rows
+from ...grading.pairing import Pairing, pair_answers, write_rows
 from ...protocol.verdict import FURTHER_HEADLINES, HEADLINES, Answer, Comparison, Scores, Verdict
-from .conclusion import perplexity, warnings_about
 from .evaluator import ModelOutputs
 from .feedback import compare_feedback, feedback_warnings
 from .held_out import HeldOut
 
-__all__ = ["ROW_CHRF_POINTS", "write_report"]
 # A pair's answers have not moved apart unless their log-probabilities have by more than this.
 TIED_MARGIN = 0.05
 
@@ -164,3 +163,24 @@ def _coverage(held_out: HeldOut, answered: int, why: str) -> str:
     if answered == len(questions):
         why = "the other prompts exceed the maximum length"
     return f"{sample}Both models answered {answered:,} of the {rows:,} rows, {limit}: {why}."
+
+
+def warnings_about(comparisons: Comparisons) -> list[str]:
+    found = []
+    if (general := comparisons["general_loss"]).change == "worse":
+        found.append(
+            f"The model has forgotten some general text: its perplexity there rose from "
+            f"{perplexity(general.base):,.1f} to {perplexity(general.tuned):,.1f}. If it must do other work "
+            "too, train for fewer steps or at a lower learning rate."
+        )
+    if (stops := comparisons.get("stops")) and stops.change == "worse":
+        found.append(
+            f"Only {stops.show(stops.tuned)} of its answers stop by themselves, against "
+            f"{stops.show(stops.base)} of the base model's. Check that training rows are not cut off."
+        )
+    return found
+
+
+def perplexity(loss: float) -> float:
+    # JSON has no infinity.
+    return exp(min(loss, 700))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from tuneloft.worker.generate.chat import StreamedText
+from tuneloft.worker.generate.chat.streamed_text import StreamedText
 
 WORD = 256
 

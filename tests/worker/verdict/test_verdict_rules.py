@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from tuneloft.grading.conclusion import conclude
+from tuneloft.grading.intervals import compare
 from tuneloft.grading.measures import choose_measure, chrf, exact_match, final_number
 from tuneloft.recipe import RecipeError, parse_recipe
-from tuneloft.worker.verdict.conclusion import compare, conclude, warnings_about
+from tuneloft.worker.verdict.report import warnings_about
 
 
 @pytest.mark.parametrize(
