@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 import shutil
 import tarfile
 import zipfile
@@ -17,7 +16,7 @@ from export_tools import llama_cpp_folder, on_loopback
 from tuneloft.errors import InputError, TuneloftError
 from tuneloft.models import llama_cpp
 from tuneloft.service.doctor import check_llama_cpp
-from tuneloft.worker.export.support import PINNED_ARCHITECTURES, supported_exports
+from tuneloft.worker.export.support import PINNED_ARCHITECTURES, supported_exports, text_architectures
 
 PROGRAM = b"#!/bin/sh\n"
 
@@ -151,6 +150,23 @@ def test_a_tokenizer_that_the_converter_would_refuse_is_known_before_training(sm
 
 def test_every_pinned_architecture_is_one_that_the_converter_registers():
     source = (llama_cpp_folder() / "convert_hf_to_gguf.py").read_text()
-    registered = re.findall(r'"(\w+)"', " ".join(re.findall(r"@ModelBase\.register\(([^)]*)\)", source)))
 
-    assert set(PINNED_ARCHITECTURES.read_text().split()) == set(registered)
+    assert set(PINNED_ARCHITECTURES.read_text().split()) == text_architectures(source)
+
+
+@pytest.mark.parametrize("has_converter", [False, True])
+def test_no_gguf_is_offered_where_the_converter_would_take_only_the_vision_tower(
+    has_converter, smol, request, tmp_path, monkeypatch
+):
+    if has_converter:
+        monkeypatch.setenv("TUNELOFT_LLAMA_CPP", str(llama_cpp_folder()))
+    else:
+        request.getfixturevalue("bare")
+
+    def limits(**text_config):
+        config = {"architectures": ["Idefics3ForConditionalGeneration"], "text_config": text_config}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return supported_exports("lora", tmp_path, smol)[1]
+
+    assert "does not convert Idefics3" in limits(model_type="llama")["gguf"]
+    assert limits(architectures=["VLlama3ForCausalLM"]) == {}

@@ -16,7 +16,7 @@ from ...models.llama_cpp import RELEASE, find_llama_cpp
 from ...protocol.specs import ExportFormat
 from ...recipe import Method
 
-# What the pinned converter lists under --print-supported-models.
+# The TEXT models that the pinned converter lists under --print-supported-models.
 PINNED_ARCHITECTURES = Path(__file__).with_name("gguf_architectures.txt")
 # The converter says this until the release that mends Gemma 4's tokenizer (llama.cpp PR 21343).
 GEMMA_4_UNFIXED = "known (rare) issues with the tokenizer"
@@ -50,11 +50,29 @@ def _why_no_gguf(config: dict[str, Any], tokenizer: Path) -> str | None:
     if source is None:
         known = architecture in PINNED_ARCHITECTURES.read_text().split()
         return None if known else f"llama.cpp {RELEASE} does not convert {architecture}."
-    if f'"{architecture}"' not in source:
+    if architecture not in text_architectures(source):
         return f"The llama.cpp on this machine does not convert {architecture}."
     if not _knows_tokenizer(source, Tokenizer.from_file(str(tokenizer / "tokenizer.json"))):
         return "The llama.cpp on this machine does not know how this model's tokenizer splits text."
     return None
+
+
+def text_architectures(source: str) -> set[str]:
+    """Those that a converter's source registers, without those of which it takes only the vision tower."""
+    parents = dict(re.findall(r"^class (\w+)\((\w+)", source, re.MULTILINE))
+
+    def is_projector(kind: str) -> bool:
+        return kind == "MmprojModel" or (kind in parents and is_projector(parents[kind]))
+
+    registered = re.findall(
+        r"^@\w+\.register\(([^)]*)\)(?=.*?^class (\w+))", source, re.MULTILINE | re.DOTALL
+    )
+    return {
+        name
+        for names, kind in registered
+        if not is_projector(kind)
+        for name in re.findall(r'"([\w.]+)"', names)
+    }
 
 
 def _converter_source() -> str | None:
