@@ -4,6 +4,7 @@ import base64
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Literal
@@ -12,13 +13,15 @@ from .images.decoding import media_type
 from .images.marks import MARK
 from .images.store import IMAGES, ImageStore
 from .records import to_json
-from .spreadsheets import without_formula
 from .table import TableFolder, cell_text
 
 DownloadFormat = Literal["jsonl", "csv"]
 MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
 # Each piece of a response costs a hop between threads.
 ROWS_AT_ONCE = 500
+# A spreadsheet runs a cell that starts with one of these as a formula. Some trim its spaces first.
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_SIGNED_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
 
 
 def written_as(table: TableFolder, format: DownloadFormat) -> Iterator[str]:
@@ -43,6 +46,11 @@ def csv_lines(header: Iterable[str], rows: Iterable[Iterable[str | float | None]
     # Without this mark, Excel does not take the file for UTF-8.
     yield "\ufeff" + _csv_line(header)
     yield from map(_csv_line, rows)
+
+
+def without_formula(text: str) -> str:
+    is_formula = text.lstrip(" \n").startswith(FORMULA_STARTS) and not _SIGNED_NUMBER.fullmatch(text)
+    return f"'{text}" if is_formula else text
 
 
 def _csv_line(cells: Iterable[str | float | None]) -> str:

@@ -1,12 +1,13 @@
 """A recipe's rewards and graders, applied to answers. A grader that fails costs only its own scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
 from ..errors import TuneloftError
+from ..protocol.specs import Progress
 from ..protocol.verdict import Answer, AnsweredRow, Call
 from ..recipe.reward import Reward, Score
 from .calls import calls_as_text, calls_of
@@ -16,7 +17,6 @@ from .scorer import Scorer, weighted_sum
 
 # A function's time limit is for this many answers, about as many as a step of GRPO has.
 BATCH = 64
-Progress = Callable[[str, int, int], None]
 Ids = Sequence[list[int]] | None
 
 

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from ..data.records import RecordWriter
 from ..errors import TuneloftError
+from ..protocol.specs import Progress
 from ..protocol.verdict import ANSWERS, Answer, AnsweredRow, Change, Comparison, MeasureName, Scores, Verdict
 from ..recipe.reward import Reward
 from .answers import final_answer, reference_answer
 from .calls import read_calls
 from .conclusion import by_name, conclude, summarise
-from .graders import GradedPrompt, Progress, add_grades, grade_answers, preferences
+from .graders import GradedPrompt, add_grades, grade_answers, preferences
 from .intervals import compare
 from .marking import Expected, Marking, compare_markings, mark_answers
 

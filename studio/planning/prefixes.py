@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.images.spans import ImageSpan
+from ..data.images.marks import ImageSpan
 from ..data.tokens.token_file import TokenFile
 from .steps import Steps, round_up
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, field_validator
 
-from ..data.images.spans import ImageSpan
+from ..data.images.marks import ImageSpan
 from ..errors import InputError
 from ..files import write_whole
 from ..recipe import Method, Precision, Recipe

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..data.spreadsheets import FORMULA_STARTS as FORMULA_STARTS
-from ..data.spreadsheets import without_formula
+from ..data.downloading import FORMULA_STARTS as FORMULA_STARTS
+from ..data.downloading import without_formula
 from ..errors import InputError, NotFoundError
 from ..store import history
 from ..store.database import Store

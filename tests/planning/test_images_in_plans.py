@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from test_planner import work
 
-from tuneloft.data.images.spans import ImageSpan
+from tuneloft.data.images.marks import ImageSpan
 from tuneloft.data.tokens.token_file import TokenFile, TokenWriter
 from tuneloft.errors import InputError
 from tuneloft.models.towers import Tower

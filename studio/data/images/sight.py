@@ -18,8 +18,7 @@ from ...errors import InputError
 from ...models.catalog import SMALLEST_THAT_SEES
 from ...models.formats import read_json
 from ..examples.messages import BadRow
-from .marks import ImageRef
-from .spans import ImageSpan
+from .marks import ImageRef, ImageSpan
 
 # Where a saved tokenizer's config holds its `Sight`.
 SIGHT = "tuneloft_images"

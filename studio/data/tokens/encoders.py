@@ -12,8 +12,7 @@ from ...tasks import TASKS, TaskName
 from ..audit.report import FindingKind
 from ..examples.mapper import Example
 from ..examples.messages import BadRow, Message, as_context, is_answer
-from ..images.marks import images_of
-from ..images.spans import ImageSpan
+from ..images.marks import ImageSpan, images_of
 from .chat_template import ChatTemplate, Turn
 from .codec import Codec, is_long
 from .pieces import Part, is_in, pieces_of

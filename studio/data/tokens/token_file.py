@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..images.spans import ImageSpan
+from ..images.marks import ImageSpan
 from ..records import Records, RecordWriter
 
 Ids = Sequence[int] | NDArray[Any]

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from ...grading.conclusion import Comparisons, by_name, conclude
-from ...grading.graders import Progress, grade_answers, reward_answers
+from ...grading.graders import grade_answers, reward_answers
 from ...grading.intervals import compare
 from ...grading.pairing import Pairing, pair_answers, write_rows
+from ...protocol.specs import Progress
 from ...protocol.verdict import FURTHER_HEADLINES, HEADLINES, Answer, Comparison, Scores, Verdict
 from .evaluator import ModelOutputs
 from .feedback import compare_feedback, feedback_warnings

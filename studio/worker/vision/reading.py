@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...data.images.spans import ImageSpan
+from ...data.images.marks import ImageSpan
 from ...data.images.store import IMAGES, ImageStore
 from ...protocol.job_folder import JobFolder
 from ...recipe import Recipe

@@ -13,7 +13,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from ...data.images.spans import ImageSpan
+from ...data.images.marks import ImageSpan
 from ...errors import TuneloftError
 from ...models.towers import Tower
 from ...planning.images import TOWER_PATCHES

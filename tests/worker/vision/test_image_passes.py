@@ -7,7 +7,7 @@ import pytest
 from vision_models import MARKS, SEEING_FAMILIES, noise, seeing_network, tiny_processor
 from worker_jobs import ON_GPU, in_one_process
 
-from tuneloft.data.images.spans import ImageSpan
+from tuneloft.data.images.marks import ImageSpan
 from tuneloft.planning.prefixes import SharedRows
 
 SIZES = {"a": (130, 70), "b": (130, 70), "c": (64, 100)}
