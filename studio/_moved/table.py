@@ -57,7 +57,7 @@ MOVED: dict[str, str] = {
     "data.examples:Preview": "data.examples.mapper:ExamplePreview",
     "data.examples:as_context": "data.examples.messages:as_context",
     "data.findings": "data.audit.auditor",
-    "data.holdout": "data.audit.auditor",
+    "data.holdout": "data.split",
     "data.importing:remove_partial": "files:remove_partial",
     "data.layouts": "data.examples.layouts",
     "data.layouts:fold": "data.table:fold",

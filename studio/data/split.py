@@ -1,5 +1,6 @@
 """Which of a dataset's rows a run takes, and which of those it holds out."""
 
+import hashlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -7,16 +8,18 @@ from dataclasses import dataclass, field
 
 from ..protocol.specs import Progress, TrainedRows
 from ..recipe import Recipe
-from .audit.auditor import choose_held_out, fingerprint, prompt_key
 from .examples.mapper import Example, Mapper
 from .examples.mapping import Mapping, MappingError
 from .examples.messages import has_reasoning
 from .images.marks import images_of
 from .importing import no_progress
 from .table import Row, Skip, TableFolder, cell_text
+from .tokens.codec import is_long
 
 # Rows that share a value in this column, such as questions about one passage, stay on one side.
 PASSAGE_COLUMN = "source_passage"
+# With fewer examples than this, a share that rounds to nothing holds nothing out.
+_ENOUGH_TO_SPARE_ONE = 10
 
 
 @dataclass
@@ -115,6 +118,35 @@ class Survey:
             (self._group(prompt) not in first, random_rank(seed, row), row) for row, prompt in self
         )
         return {row for *_, row in order[:size]}
+
+
+def fingerprint(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())
+
+
+def prompt_key(example: Example) -> int:
+    """Equal for examples that open with the same request, whatever its case or spacing."""
+    if "text" in example.data:
+        prompt = example.data["text"]
+    else:
+        messages = example.data.get("messages") or example.data["prompt"]
+        prompt = next((turn for turn in messages if turn["role"] == "user"), messages[0])["content"]
+    if is_long(prompt):
+        # Folding it would take a dozen times its size.
+        return fingerprint(prompt)
+    return fingerprint(" ".join(prompt.casefold().split()))
+
+
+def choose_held_out(prompts: Counter[int], share: float, seed: int) -> set[int]:
+    """Whole groups of equal prompts, so none is on both sides. Neither model nor order of rows matters."""
+    total = prompts.total()
+    room = max(round(total * share), int(share > 0 and total >= _ENOUGH_TO_SPARE_ONE))
+    chosen: set[int] = set()
+    for key in sorted(prompts, key=lambda key: fingerprint(f"{seed} {key}")) if room else ():
+        if prompts[key] <= room:
+            chosen.add(key)
+            room -= prompts[key]
+    return chosen
 
 
 def random_rank(seed: int, row: int) -> int:

@@ -1,10 +1,8 @@
 """Takes each tokenised row: cuts it, files it under training or held-out, and notes what is wrong with it."""
 
-import hashlib
 import json
 import re
 from array import array
-from collections import Counter
 from collections.abc import Container
 from contextlib import ExitStack
 from itertools import compress, pairwise
@@ -21,9 +19,10 @@ from ..examples.mapping import list_columns
 from ..examples.messages import BadRow
 from ..images.marks import MARK
 from ..records import RecordWriter, to_json
+from ..split import fingerprint, prompt_key
 from ..table import Cells, Skip, texts_in
 from ..tokens.chat_template import ControlToken
-from ..tokens.codec import Codec, is_long
+from ..tokens.codec import Codec
 from ..tokens.encoders import Encoded, TokenSequence, encoder_of
 from ..tokens.origins import OriginWriter
 from ..tokens.token_file import TokenWriter
@@ -35,8 +34,6 @@ _EXCERPT_CHARACTERS = 160
 _EXCERPT_IMAGES = 3
 _MOST_BINS = 32
 _STEP = 64
-# With fewer examples than this, a share that rounds to nothing holds nothing out.
-_ENOUGH_TO_SPARE_ONE = 10
 
 
 class Auditor:
@@ -224,32 +221,3 @@ def room_for(length: int, context_length: int | None) -> int:
 
 def _covering(lengths: NDArray[np.int64], share: float) -> int:
     return int(np.quantile(lengths, share, method="higher"))
-
-
-def fingerprint(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-
-
-def prompt_key(example: Example) -> int:
-    """Equal for examples that open with the same request, whatever its case or spacing."""
-    if "text" in example.data:
-        prompt = example.data["text"]
-    else:
-        messages = example.data.get("messages") or example.data["prompt"]
-        prompt = next((turn for turn in messages if turn["role"] == "user"), messages[0])["content"]
-    if is_long(prompt):
-        # Folding it would take a dozen times its size.
-        return fingerprint(prompt)
-    return fingerprint(" ".join(prompt.casefold().split()))
-
-
-def choose_held_out(prompts: Counter[int], share: float, seed: int) -> set[int]:
-    """Whole groups of equal prompts, so none is on both sides. Neither model nor order of rows matters."""
-    total = prompts.total()
-    room = max(round(total * share), int(share > 0 and total >= _ENOUGH_TO_SPARE_ONE))
-    chosen: set[int] = set()
-    for key in sorted(prompts, key=lambda key: fingerprint(f"{seed} {key}")) if room else ():
-        if prompts[key] <= room:
-            chosen.add(key)
-            room -= prompts[key]
-    return chosen

@@ -1,6 +1,5 @@
 """Where each row of a token file came from, and what it asks and answers. It is kept in the same folder."""
 
-import hashlib
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..records import Records, RecordWriter, to_json
+from ..split import fingerprint
 
 EXCERPT_CHARACTERS = 300
 _ORIGIN = np.dtype(
@@ -48,7 +48,7 @@ class OriginWriter(ExitStack):
         """Once for each row of the token file, with the part of the example that it holds."""
         *before, last = example.get("messages") or [{"role": "assistant", "content": example["text"]}]
         asked = [[turn["role"], _said(turn).casefold()] for turn in before]
-        keys = _key(to_json([asked, example.get("tools")])), _key(_said(last))
+        keys = fingerprint(to_json([asked, example.get("tools")])), fingerprint(_said(last))
         self._table.write(np.array((row, own, example.get("label", True), *keys), _ORIGIN).tobytes())
         request = next((turn["content"] for turn in reversed(before) if turn["role"] == "user"), "")
         self._excerpts.add(self._excerpts.count, [excerpt(request), excerpt(_said(last))])
@@ -64,7 +64,3 @@ def _said(turn: dict[str, Any]) -> str:
     """Without its spacing, its reasoning and its calls' ids, none of which makes it another answer."""
     calls = [to_json(call.get("function", call)) for call in turn.get("tool_calls") or ()]
     return " ".join([*(turn.get("content") or "").split(), *calls])
-
-
-def _key(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest())

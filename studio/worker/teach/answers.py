@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...data.audit.auditor import fingerprint
 from ...data.examples.mapper import Example, Mapper
 from ...data.examples.mapping import Mapping
 from ...data.examples.messages import Message, as_context
 from ...data.json_schemas import JsonSchema
 from ...data.records import to_json
+from ...data.split import fingerprint
 from ...data.table import Row, Skip, TableFolder, cell_text
 from ...grading.catalog import check_rewards
 from ...grading.graders import GradedPrompt, score_texts

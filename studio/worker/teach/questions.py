@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...data.audit.auditor import fingerprint
 from ...data.passages import passages_in
+from ...data.split import fingerprint
 from ...data.table import TableFolder, cell_text
 from ...files import as_text
 from ...protocol.specs import GenerateSpec

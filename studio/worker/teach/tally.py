@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...data.audit.auditor import fingerprint
 from ...data.provenance import TEACHER_COLUMN
+from ...data.split import fingerprint
 from ...files import as_text
 from ...protocol.generation import TRIED, Dropped, Estimate, GenerationReport
 from ...protocol.specs import GenerateSpec

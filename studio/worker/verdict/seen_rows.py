@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...data.audit.auditor import prompt_key
 from ...data.examples.mapper import Example, Mapper
 from ...data.examples.mapping import Mapping
-from ...data.split import trained_prompts
+from ...data.split import prompt_key, trained_prompts
 from ...data.table import TableFolder
 from ...errors import InputError
 from ...protocol.specs import TrainedRows
