@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option, Typer
 
-from ..data.examples.mapper import Example, read_file, write_document
+from ..data.examples.mapper import Example
 from ..data.examples.mapping import Mapping
+from ..data.examples.previews import read_file, write_document
 from ..data.samples import find_sample
 from ..data.table import Skip
 from ..errors import InputError

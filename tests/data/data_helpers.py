@@ -9,8 +9,8 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from tuneloft.data.audit.report import finding_rows, load_audit
-from tuneloft.data.examples.mapper import write_document
 from tuneloft.data.examples.mapping import Mapping
+from tuneloft.data.examples.previews import write_document
 from tuneloft.data.importing import import_file
 from tuneloft.data.prepare import prepare_data
 from tuneloft.data.table import TableFolder

@@ -3,8 +3,8 @@
 import pytest
 from data_helpers import assistant, exchange, table_of, user
 
-from tuneloft.data.examples.mapper import preview
 from tuneloft.data.examples.mapping import Mapping
+from tuneloft.data.examples.previews import preview
 from tuneloft.data.tokens.origins import Origins
 from tuneloft.errors import InputError
 from tuneloft.recipe import Recipe

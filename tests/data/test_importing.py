@@ -210,8 +210,8 @@ LIGHT_SCRIPT = """
 import json, pathlib, sys
 from tuneloft.data import importing, limits, samples, table
 from tuneloft.data.audit import report
-from tuneloft.data.examples import mapper, mapping
-mapper.preview(table.TableFolder(pathlib.Path(sys.argv[1])), mapping.Mapping())
+from tuneloft.data.examples import mapping, previews
+previews.preview(table.TableFolder(pathlib.Path(sys.argv[1])), mapping.Mapping())
 heavy = {"numpy", "pyarrow", "openpyxl", "datasets", "tokenizers", "transformers", "torch"}
 print(json.dumps(sorted(heavy & sys.modules.keys())))
 """

@@ -4,8 +4,8 @@ import pytest
 from data_helpers import assistant, exchange, system, table_of, user
 
 from tuneloft.data.audit.report import finding_rows, view_row
-from tuneloft.data.examples.mapper import preview
 from tuneloft.data.examples.mapping import Mapping
+from tuneloft.data.examples.previews import preview
 from tuneloft.data.records import Records
 from tuneloft.errors import InputError
 

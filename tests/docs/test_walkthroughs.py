@@ -7,8 +7,9 @@ from itertools import pairwise
 import pytest
 from manual import ROOT, tokens
 
-from tuneloft.data.examples.mapper import Example, read_file
+from tuneloft.data.examples.mapper import Example
 from tuneloft.data.examples.mapping import Mapping
+from tuneloft.data.examples.previews import read_file
 from tuneloft.data.samples import SAMPLES
 from tuneloft.grading.catalog import BUILT_INS, check_recipe
 from tuneloft.protocol.verdict import MEASURES

@@ -1,13 +1,11 @@
 """A file audited by itself, with no run: what `data show --model` prints."""
 
-import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict
 from multiprocessing import get_context
 from pathlib import Path
 from typing import IO, Any
@@ -19,8 +17,9 @@ from ...files import typed_path
 from ...models.formats import read_json
 from ...models.snapshots import find_model
 from ...recipe import Recipe
-from ..examples.mapper import Example, Mapper
+from ..examples.mapper import Mapper
 from ..examples.mapping import Mapping
+from ..examples.previews import write_json
 from ..importing import import_file
 from ..prepare import prepare_data
 from ..records import Records
@@ -52,22 +51,9 @@ class AuditedFile:
             yield {"text": finding.text, "rows": [number for number, _ in records.lines()]}
 
     def write_document(self, out: IO[str]) -> None:
-        """One JSON object, streamed."""
-        skipped = []
-
-        def examples() -> Iterator[dict[str, Any]]:
-            for item in self.mapper:
-                if isinstance(item, Example):
-                    yield item.data
-                else:
-                    skipped.append(asdict(item))
-
-        lists: dict[str, Iterable[Any]] = {"examples": examples(), "skipped": skipped}
-        lists |= {"notes": self.audit.notes, "rendered": self.rendered(), "findings": self.findings()}
-        for place, (key, items) in enumerate(lists.items()):
-            out.write(f'{"], " if place else "{"}"{key}": [\n')
-            out.writelines((",\n" if index else "") + json.dumps(item) for index, item in enumerate(items))
-        out.write("]}\n")
+        write_json(
+            self.mapper, out, notes=self.audit.notes, rendered=self.rendered(), findings=self.findings()
+        )
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from ...data.examples import mapper, mapping
+from ...data.examples import mapping, previews
 from ...data.images.marks import images_of
 from ...data.samples import Sample
 from ...data.table import TableFolder
@@ -24,19 +24,19 @@ FOR_THE_DATA = (
 
 def preview_of(
     table: TableFolder, values: dict[str, str], shown: int = EXAMPLES_SHOWN
-) -> mapper.ExamplePreview:
+) -> previews.ExamplePreview:
     if values.get("task") and values["task"] not in form_fields()["task"].options:
         raise InputError("There is no such task. Choose one from the list.")
     settings = {name: values.get(name) for name in MAPPING}
     if values.get("train_on") in form_fields()["train_on"].options:
         settings["train_on"] = values["train_on"]
     chosen = mapping.Mapping.model_validate(settings)
-    return mapper.preview(table, chosen, shown)
+    return previews.preview(table, chosen, shown)
 
 
 def shows_images(table: TableFolder, values: dict[str, str]) -> bool:
     """By its first examples."""
-    examples = preview_of(table, values, mapper.PREVIEW_ROWS).examples if table.table.images else []
+    examples = preview_of(table, values, previews.PREVIEW_ROWS).examples if table.table.images else []
     return any(images_of(example.data.get("messages", ())) for example in examples)
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 from data_helpers import assistant, call, exchange, system, table_of, user
 
-from tuneloft.data.examples.mapper import preview
 from tuneloft.data.examples.mapping import Mapping
+from tuneloft.data.examples.previews import preview
 
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": SCHEMA}}]

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from data_helpers import CASES, assistant, call, exchange, show, system, table_of, user
 
-from tuneloft.data.examples.mapper import preview
 from tuneloft.data.examples.mapping import Mapping
+from tuneloft.data.examples.previews import preview
 from tuneloft.data.samples import SAMPLES, find_sample
 from tuneloft.errors import InputError
 

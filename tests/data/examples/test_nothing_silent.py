@@ -5,8 +5,9 @@ import json
 import pytest
 from data_helpers import assistant, exchange, table_of, user
 
-from tuneloft.data.examples.mapper import Mapper, preview
+from tuneloft.data.examples.mapper import Mapper
 from tuneloft.data.examples.mapping import Mapping
+from tuneloft.data.examples.previews import preview
 
 QA = {"question": "Q", "answer": "A"}
 TURNS = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]

@@ -4,8 +4,8 @@ import pytest
 from data_helpers import save, show, table_of
 
 from tuneloft.data.examples.layouts import holds_only_prompts
-from tuneloft.data.examples.mapper import preview
 from tuneloft.data.examples.mapping import Mapping
+from tuneloft.data.examples.previews import preview
 from tuneloft.errors import InputError
 
 ASKED = ["Where is my card?", "Write a poem about rain.", "这是什么？"]

@@ -13,8 +13,8 @@ import pytest
 from data_helpers import CASES, assistant, call, exchange, save, show, table_of, user
 
 from tuneloft.data import limits
-from tuneloft.data.examples.mapper import read_file
 from tuneloft.data.examples.mapping import Mapping
+from tuneloft.data.examples.previews import read_file
 from tuneloft.data.importing import import_file
 from tuneloft.data.table import Row
 from tuneloft.errors import InputError, NotFoundError

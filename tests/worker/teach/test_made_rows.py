@@ -7,8 +7,9 @@ import pytest
 from loopback_model import LoopbackModel, Raw, completion
 from teaching import MANUAL, Writing, echo, exchanges, pairs, prompts
 
-from tuneloft.data.examples.mapper import Example, read_file
+from tuneloft.data.examples.mapper import Example
 from tuneloft.data.examples.mapping import Mapping
+from tuneloft.data.examples.previews import read_file
 from tuneloft.errors import InputError
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
