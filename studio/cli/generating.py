@@ -4,9 +4,9 @@ import os
 import shutil
 from pathlib import Path
 
-from ..endpoints import key_for
 from ..errors import InputError, TuneloftError
 from ..files import atomic_write, typed_path
+from ..openai_client import key_for
 from ..queue import states
 from ..queue.turns import Turns
 from ..recipe.generation import GenerationSettings, read_generation

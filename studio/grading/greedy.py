@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..endpoints import EndpointClient, Reply, RequestRefusedError
+from ..openai_client import EndpointClient, EndpointReply, RequestRefusedError
 
 
 class GreedyClient(EndpointClient):
     # Some reasoning models take no temperature.
     has_to_sample = False
 
-    def ask(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Reply:
+    def ask(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> EndpointReply:
         if not self.has_to_sample:
             try:
                 return self.chat(messages, temperature=0, **options)

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from ..endpoints import Endpoint, RequestRefusedError, key_for
 from ..errors import InputError
+from ..openai_client import Endpoint, RequestRefusedError, key_for
 from ..recipe.parsing import explain
 from ..recipe.reward import Reward, Score
 from .answers import without_reasoning

@@ -7,9 +7,9 @@ from pathlib import Path
 from sqlmodel import Session, select
 
 from ..data.table import TableFolder
-from ..endpoints import origin_of
 from ..errors import InputError
 from ..files import link_or_copy
+from ..openai_client import origin_of
 from ..protocol.generation import key_name, rows_file, table_in
 from ..protocol.specs import GenerateSpec, GenerateStage
 from ..store import adapters

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from ..endpoints import Endpoint, checked_url
+from ..openai_client import Endpoint, checked_url
 from .parsing import explain
 from .reward import Reward
 from .schema import RecipeError

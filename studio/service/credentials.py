@@ -2,8 +2,8 @@
 
 import re
 
-from ..endpoints import checked_url, origin_of
 from ..errors import InputError
+from ..openai_client import checked_url, origin_of
 from ..store.database import Store
 
 ONE_WORD = re.compile(r"[!-~]{0,500}")

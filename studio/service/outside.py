@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from ..data.records import RecordWriter
-from ..endpoints import Endpoint
 from ..errors import ConflictError, InputError
 from ..files import as_text, write_whole
 from ..grading.judge import recipient, what_is_sent
+from ..openai_client import Endpoint
 from ..protocol.outside import GIVEN_ANSWERS, GIVEN_VERDICT, OutsideModel
 from ..queue import states
 from ..recipe.parsing import explain

@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...endpoints import KEY_VARIABLE, Endpoint
 from ...grading import judge
 from ...grading.catalog import BUILT_INS, STARTER_NAME
+from ...openai_client import KEY_VARIABLE, Endpoint
 from ...recipe import RecipeError
 from ...recipe.generation import (
     FOR_ANSWERS,

@@ -11,11 +11,11 @@ from random import Random
 
 from ...data.images.marks import images_of
 from ...data.records import Records
-from ...endpoints import Endpoint, Reply, RequestRefusedError, key_for
 from ...errors import InputError, TuneloftError
 from ...grading.graders import GradedPrompt, reward_answers
 from ...grading.greedy import GreedyClient
 from ...grading.pairing import pair_answers, write_rows
+from ...openai_client import Endpoint, EndpointReply, RequestRefusedError, key_for
 from ...protocol.job_folder import JobFolder
 from ...protocol.outside import GIVEN_ANSWERS, GIVEN_VERDICT
 from ...protocol.specs import AskSpec, Progress
@@ -75,14 +75,14 @@ def run(spec: AskSpec, folder: JobFolder) -> Verdict:
 
 def _ask_all(
     endpoint: Endpoint, prompt: str, rows: Sequence[AnsweredRow], kept: Path, progress: Progress
-) -> tuple[dict[int, Reply], list[str]]:
+) -> tuple[dict[int, EndpointReply], list[str]]:
     """The replies by their row's place, and what the user should know of the rest."""
     replies, refusals, problems = dict(_kept_replies(kept)), Counter[str](), []
     stage, pool = f"Asking {endpoint}", ThreadPoolExecutor(AT_ONCE)
     progress(stage, len(replies), len(rows))
     with GreedyClient(endpoint, key_for(endpoint, KEY_VARIABLE)) as client, kept.open("a") as file:
 
-        def ask(row: AnsweredRow) -> Reply:
+        def ask(row: AnsweredRow) -> EndpointReply:
             messages = instructed(as_api_messages(row.messages), prompt)
             return client.ask(messages, max_tokens=REPLY_TOKENS, tools=row.tools or None)
 
@@ -113,13 +113,13 @@ def _ask_all(
     return replies, problems
 
 
-def _kept_replies(path: Path) -> Iterator[tuple[int, Reply]]:
+def _kept_replies(path: Path) -> Iterator[tuple[int, EndpointReply]]:
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):
             place, reply = json.loads(line)
-            yield place, Reply(**reply)
+            yield place, EndpointReply(**reply)
 
 
-def _as_answer(reply: Reply) -> Answer:
+def _as_answer(reply: EndpointReply) -> Answer:
     text = as_graded({"content": reply.text, "tool_calls": [{"function": call} for call in reply.tool_calls]})
     return Answer(text=text, stopped=not reply.cut_off, score=0, loss=None)

@@ -9,11 +9,11 @@ from statistics import fmean
 from ...data.content_ids import id_of_file
 from ...data.importing import import_file
 from ...data.records import to_json
-from ...endpoints import key_for, origin_of
 from ...errors import InputError
 from ...files import atomic_write, remove, remove_partial, write_whole
 from ...grading.scorer import Scorer
 from ...home import Home
+from ...openai_client import key_for, origin_of
 from ...protocol.events import CheckpointEvent
 from ...protocol.generation import (
     REPLIES_FILE,

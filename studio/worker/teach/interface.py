@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from ...data.examples.messages import Message, split_reasoning
-from ...endpoints import Reply
+from ...openai_client import EndpointReply
 from ...protocol.generation import Cause
 from .journal import JournalEntry, Key
 
@@ -66,7 +66,7 @@ class Writer(Protocol):
         """The requests that have ended since the last call, with a `Drop` where there is no reply."""
 
 
-def text_and_reasoning(row: int, reply: Reply) -> tuple[str, str] | Drop:
+def text_and_reasoning(row: int, reply: EndpointReply) -> tuple[str, str] | Drop:
     said = reply.text.lstrip()
     for opening, closing in OTHER_THINK_TAGS:
         if said.startswith(opening):

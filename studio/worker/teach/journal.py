@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from ...endpoints import Reply
+from ...openai_client import EndpointReply
 
 # A prompt's or a passage's number in the source, and which of its samples.
 Key = tuple[int, int]
@@ -15,7 +15,7 @@ Key = tuple[int, int]
 class JournalEntry(BaseModel):
     row: int
     sample: int
-    reply: Reply
+    reply: EndpointReply
     # By the clock.
     asked_at: float
     seconds: float

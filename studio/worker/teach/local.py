@@ -9,9 +9,9 @@ import torch
 from llguidance import LLMatcher
 
 from ...data.examples.messages import BadRow
-from ...endpoints import Reply
 from ...errors import InputError
 from ...models.snapshots import download_weights, find_model
+from ...openai_client import EndpointReply
 from ...protocol.chat import Chunk, ToolCall, fixed_text
 from ...protocol.specs import GenerateSpec, Progress
 from ...protocol.tool_use import ToolOffer
@@ -188,10 +188,10 @@ class LocalWriter:
         )
         return answer.key
 
-    def _reply(self, prompt: _Prompt, ids: list[int]) -> Reply:
+    def _reply(self, prompt: _Prompt, ids: list[int]) -> EndpointReply:
         """With reasoning and calls apart, as a server gives them: each family marks those in its own way."""
         teacher = self._teacher
-        reply = Reply(
+        reply = EndpointReply(
             text=text_of(teacher.tokenizer, ids, teacher.stop_ids),
             cut_off=ids[-1] not in teacher.stop_ids,
             prompt_tokens=len(prompt.ids),

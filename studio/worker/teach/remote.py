@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ...endpoints import Endpoint, EndpointClient, Reply, RequestRefusedError, UnavailableError
 from ...errors import InputError, TuneloftError
+from ...openai_client import Endpoint, EndpointClient, EndpointReply, RequestRefusedError, UnavailableError
 from ...protocol.specs import GenerateSpec
 from .asking import as_api_messages
 from .interface import Drop, Topic
@@ -133,7 +133,7 @@ class RemoteWriter:
             kept = " What it has written is kept, and is not asked for again." * self._has_answered()
             raise TuneloftError(f"{error}{kept}") from None
 
-    def _chat(self, topic: Topic) -> Reply:
+    def _chat(self, topic: Topic) -> EndpointReply:
         settings, shape, messages = self._settings, self._format, as_api_messages(topic.messages)
         options = {
             "max_tokens": settings.max_tokens,

@@ -7,7 +7,7 @@ from loopback_model import LoopbackModel
 from teaching import Writing, echo, exchanges
 
 from tuneloft.data.importing import import_file
-from tuneloft.endpoints import Reply
+from tuneloft.openai_client import EndpointReply
 from tuneloft.worker.teach.interface import text_and_reasoning
 from tuneloft.worker.teach.replies import json_in, pairs_in
 
@@ -58,7 +58,7 @@ def test_rules_and_farewells_are_no_part_of_an_answer(last, kept):
 
 @pytest.mark.parametrize("reply", ["<thinking>2 + 2</thinking>\n4", "[THINK]2 + 2[/THINK]4"])
 def test_reasoning_may_have_other_tags(reply):
-    assert text_and_reasoning(1, Reply(text=reply)) == ("4", "2 + 2")
+    assert text_and_reasoning(1, EndpointReply(text=reply)) == ("4", "2 + 2")
 
 
 @pytest.mark.parametrize(

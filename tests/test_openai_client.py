@@ -8,17 +8,17 @@ import pytest
 from loopback_model import LoopbackModel, Raw, completion
 from pydantic import ValidationError
 
-from tuneloft import endpoints
-from tuneloft.endpoints import Endpoint, EndpointClient, RequestRefusedError, UnavailableError, key_for
+from tuneloft import openai_client
 from tuneloft.errors import InputError
 from tuneloft.home import Home
+from tuneloft.openai_client import Endpoint, EndpointClient, RequestRefusedError, UnavailableError, key_for
 
 HELLO = [{"role": "user", "content": "hello"}]
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(endpoints, "FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(openai_client, "FIRST_WAIT_SECONDS", 0.01)
 
 
 def client_of(server, key=None, **settings):
@@ -60,7 +60,7 @@ def test_a_pasted_address_of_the_route_is_taken():
 def test_a_saved_key_is_for_one_scheme_host_and_port(tmp_path, monkeypatch):
     home = Home(tmp_path, tmp_path)
     monkeypatch.delenv("TEACHER_API_KEY", raising=False)
-    home.save_endpoint_key(endpoints.origin_of("https://a.example/v1"), "saved")
+    home.save_endpoint_key(openai_client.origin_of("https://a.example/v1"), "saved")
 
     def key(url, **how):
         return key_for(Endpoint(url=url, model="big"), home=home, **how)

@@ -91,7 +91,7 @@ class Endpoint(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True
         return f"{self.model} at {self.host}"
 
 
-class Reply(BaseModel):
+class EndpointReply(BaseModel):
     text: str
     # Where the server gives it apart from the text.
     reasoning: str | None = None
@@ -154,7 +154,7 @@ class EndpointClient:
 
     def chat(
         self, messages: Sequence[Mapping[str, Any]], attempts: int | None = None, **options: Any
-    ) -> Reply:
+    ) -> EndpointReply:
         """`options` are the API's own, such as `max_tokens` or `response_format`. None leaves one out.
 
         Raises `RequestRefusedError`, `UnavailableError`, or `InputError` for a wrong address, model or key.
@@ -188,7 +188,7 @@ class EndpointClient:
                 self._on_wait(cause, wait)
             self._closed.wait(wait)
 
-    def _ask(self, messages: Sequence[Mapping[str, Any]], options: dict[str, Any]) -> Reply:
+    def _ask(self, messages: Sequence[Mapping[str, Any]], options: dict[str, Any]) -> EndpointReply:
         import openai
 
         sent = {self._renamed.get(name, name): value for name, value in options.items()}
@@ -278,7 +278,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     return None
 
 
-def _reply(body: Any) -> Reply:
+def _reply(body: Any) -> EndpointReply:
     choice = body["choices"][0]
     message, usage = choice["message"], body.get("usage") or {}
     text = message.get("content") or ""
@@ -286,7 +286,7 @@ def _reply(body: Any) -> Reply:
         text = "".join(part["text"] for part in text if part.get("type") == "text")
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     calls = [call["function"] for call in message.get("tool_calls") or []]
-    return Reply(
+    return EndpointReply(
         text=as_text(text),
         reasoning=as_text(reasoning) if isinstance(reasoning, str) else None,
         tool_calls=[{"name": call["name"], "arguments": call.get("arguments") or "{}"} for call in calls],
