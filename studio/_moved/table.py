@@ -269,7 +269,7 @@ MOVED: dict[str, str] = {
     "terminal.training:further": "_moved.terminal:further",
     "terminal.training:resume": "_moved.terminal:resume",
     "terminal.training:train": "_moved.terminal:train",
-    "terminal.waiting": "cli.waiting",
+    "terminal.waiting": "cli.progress",
     "terminal.waiting:STAGES": "_moved.stages:DOING",
     "trial": "protocol.rewards",
     "verdict": "protocol.verdict",

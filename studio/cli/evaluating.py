@@ -29,7 +29,7 @@ from ..store.database import Store
 from ..store.tables import Evaluation, Run
 from .options import AsJson, RunName, RunNames, Step
 from .output import print_json, print_table, remark, say
-from .waiting import caught_up_store, wait_for
+from .progress import caught_up_store, wait_for
 
 MOST_LISTED = 12
 

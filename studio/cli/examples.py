@@ -92,7 +92,7 @@ def fetch_images(
     # Imported late: only this needs the queue.
     from ..queue.states import raise_unless_finished
     from ..service import datasets, images
-    from .waiting import caught_up_store, wait_for
+    from .progress import caught_up_store, wait_for
 
     store = caught_up_store()
     raise_unless_finished(earlier := wait_for(store, datasets.add_dataset(store, dataset)))

@@ -17,7 +17,7 @@ from ..store.tables import Export
 from ..units import size
 from .options import AsJson, RunName, Step
 from .output import print_json, print_table, say
-from .waiting import caught_up_store, wait_for
+from .progress import caught_up_store, wait_for
 
 Quantised = Annotated[Quantisation | None, Option(case_sensitive=False, help="For GGUF. Q8_0 by default.")]
 

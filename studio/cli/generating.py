@@ -14,7 +14,7 @@ from ..service import generating, records
 from ..store.database import Store
 from ..store.tables import Dataset, Status
 from .output import print_json, remark, say
-from .waiting import caught_up_store, wait_for
+from .progress import caught_up_store, wait_for
 
 
 def generate(spec: Path, out: Path | None, trial: bool, fresh: bool, as_json: bool) -> None:

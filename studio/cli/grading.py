@@ -12,8 +12,8 @@ from ..service import evaluations
 from ..store.database import Store
 from .options import AsJson, RecipeFile, RunName
 from .output import print_json, print_table, remark, say
+from .progress import caught_up_store, wait_for
 from .training import read_first_recipe
-from .waiting import caught_up_store, wait_for
 
 rewards = Typer(no_args_is_help=True)
 

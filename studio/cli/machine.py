@@ -16,7 +16,7 @@ from ..store.salvage import SalvagedAdapter, salvage_into
 from ..units import size
 from .options import AsJson, RunName
 from .output import print_json, print_table, remark, remarks, say
-from .waiting import caught_up_store
+from .progress import caught_up_store
 
 STYLES = {"ok": None, "warning": "yellow", "problem": "red"}
 

@@ -15,8 +15,8 @@ from ..tasks import TASKS
 from ..units import duration, size
 from .options import AsJson, RecipeFile
 from .output import advice, print_json, print_table, say
+from .progress import wait_for
 from .training import read_first_recipe
-from .waiting import wait_for
 
 BAR_WIDTH = 30
 ROWS_NAMED = 5

@@ -8,7 +8,7 @@ from ..protocol.suspects import GivenAnswer
 from ..service.suspects import suspects_of
 from .options import AsJson, RunName
 from .output import print_json, print_table, say
-from .waiting import caught_up_store
+from .progress import caught_up_store
 
 Limit = Annotated[int, Option(min=1, help="Most entries in each table. --json gives all.")]
 

@@ -21,7 +21,7 @@ from ..units import duration
 from .evaluating import held_out_figures, setting_text, show_verdict
 from .options import AsJson, RecipeFile, RunName
 from .output import advice, print_json, print_table, remark, say
-from .waiting import caught_up_store, wait_for
+from .progress import caught_up_store, wait_for
 
 Changes = Annotated[
     list[str] | None,

@@ -3,9 +3,10 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import httpx
 from pydantic import BaseModel
@@ -100,6 +101,34 @@ def upload_dataset(store: Store, filename: str, content: BinaryIO, version_of: s
     """It is the next version of the dataset with the id `version_of`, or else of one with the same name."""
     earlier = records.get(store, Dataset, version_of) if version_of else None
     return _add_copy(store, _plain_name(filename), content, earlier=earlier)
+
+
+class Upload(Protocol):
+    filename: str | None
+    file: BinaryIO
+
+
+def upload_files(store: Store, uploads: Upload | Sequence[Upload]) -> Dataset:
+    """As one dataset. A browser names a folder's files by paths that begin with the folder's name."""
+    uploads = uploads if isinstance(uploads, Sequence) else [uploads]
+    names = [upload.filename or "" for upload in uploads]
+    if len(uploads) == 1:
+        return upload_dataset(store, names[0], uploads[0].file)
+    folder = names[0].partition("/")[0]
+    is_folder = folder.strip(".") and all(name.startswith(folder + "/") for name in names)
+    members = folders.checked(
+        _member(name.removeprefix(folder + "/") if is_folder else name, upload.file)
+        for name, upload in zip(names, uploads, strict=True)
+    )
+    first = min(name.rpartition("/")[2] for name in names)
+    with folders.packed(members, store.home.jobs) as content:
+        return upload_dataset(store, folder if is_folder else f"{first} and {len(names) - 1:,} more", content)
+
+
+def _member(name: str, content: BinaryIO) -> folders.Member:
+    size = content.seek(0, 2)
+    content.seek(0)
+    return folders.Member(name, size, lambda: nullcontext(content))
 
 
 def members_of(path: Path) -> list[folders.Member] | None:

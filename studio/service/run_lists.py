@@ -15,7 +15,7 @@ from ..store.database import Store
 from ..store.tables import ACTIVE, Run, RunSummary, Status, run_summaries
 
 RUNS = Run.metadata.tables["run"]
-Order = Literal["created", "name", "score", "held_out_loss", "steps"]
+SortKey = Literal["created", "name", "score", "held_out_loss", "steps"]
 StatusFilter = Literal["", "active", "finished", "stopped", "failed"]
 
 ACTIVE_SHOWN, RECENT_SHOWN = 3, 6
@@ -45,7 +45,7 @@ class ListedRun:
 
 
 def search_runs(
-    store: Store, words: str, status: StatusFilter, order: Order, ascending: bool, limit: int, offset: int
+    store: Store, words: str, status: StatusFilter, order: SortKey, ascending: bool, limit: int, offset: int
 ) -> list[ListedRun]:
     """Those that have each of the words somewhere. Runs that lack the figure to sort by come last."""
     query = run_summaries().add_columns(RUNS.c.verdict).where(*_matching(words))
@@ -78,7 +78,7 @@ def _matching(words: str) -> list[ColumnElement[bool]]:
     ]
 
 
-def _sort_keys(order: Order) -> list[ColumnElement[Any]]:
+def _sort_keys(order: SortKey) -> list[ColumnElement[Any]]:
     if order == "score":
         verdict = case((func.json_valid(RUNS.c.verdict), RUNS.c.verdict))
         measure = func.nullif(func.json_extract(verdict, "$.measure"), "loss")

@@ -10,7 +10,7 @@ import pytest
 import stand_ins
 from studio_process import environment_for, wait_until
 
-from tuneloft.cli.waiting import describe_step
+from tuneloft.cli.progress import describe_step
 from tuneloft.queue.dispatcher import Dispatcher
 from tuneloft.service import runs
 

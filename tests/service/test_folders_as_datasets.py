@@ -10,13 +10,13 @@ from fastapi import UploadFile
 
 from tuneloft.data.table import TableFolder
 from tuneloft.errors import InputError
-from tuneloft.service import datasets, uploads
+from tuneloft.service import datasets
 from tuneloft.store.database import table_folder
 
 
 def upload(store, files, prefix=""):
     encoded = {name: body.encode() if isinstance(body, str) else body for name, body in files.items()}
-    return uploads.upload_files(
+    return datasets.upload_files(
         store, [UploadFile(io.BytesIO(body), filename=prefix + name) for name, body in encoded.items()]
     )
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from ... import __version__
 from ...recipe import RecipeError, parse_recipe
 from ...recipe.schema import Name
-from ...service import credentials, datasets, lineage, records, runs, sweeps, uploads
+from ...service import credentials, datasets, lineage, records, runs, sweeps
 from ...service.views import DatasetView, MetricView, PlanView, RunView
 from ...store.database import Store
 from ...store.tables import Dataset, PlanJob, Run, RunSummary
@@ -35,7 +35,7 @@ class DatasetSource(BaseModel):
 async def upload_dataset(
     request: Request, store: TheStore, file: list[UploadFile], wait: bool = True
 ) -> DatasetView:
-    dataset = await run_in_threadpool(uploads.upload_files, store, file)
+    dataset = await run_in_threadpool(datasets.upload_files, store, file)
     return DatasetView.of(await feed_of(request).finished(dataset) if wait else dataset)
 
 

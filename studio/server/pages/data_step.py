@@ -14,7 +14,7 @@ from ...hardware.detect import training_device
 from ...models.catalog import suggest_model, suggest_model_that_sees
 from ...models.hub_address import hub_address
 from ...recipe.presets import PRESETS
-from ...service import datasets, generating, images, uploads
+from ...service import datasets, generating, images
 from ...store.database import Store
 from ...store.tables import Dataset
 from ...tasks import FEEDBACK_TASK, REWARDED_TASK
@@ -51,7 +51,7 @@ def source_step(request: Request, store: TheStore, draft: TheDraft) -> Response:
 
 @router.post("/{draft_id}/upload")
 def upload(request: Request, store: TheStore, draft: TheDraft, file: list[UploadFile]) -> Response:
-    return use_dataset(request, store, draft, uploads.upload_files(store, file))
+    return use_dataset(request, store, draft, datasets.upload_files(store, file))
 
 
 @router.post("/{draft_id}/source")

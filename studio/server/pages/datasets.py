@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, UploadFile
 from fastapi.responses import Response
 
 from ...data.table import TableFolder
-from ...service import datasets, editing, generating, images, records, uploads, versions
+from ...service import datasets, editing, generating, images, records, versions
 from ...store.database import Store, table_folder
 from ...store.tables import Dataset
 from ..dependencies import Count, TheStore
@@ -27,7 +27,7 @@ def list_datasets(request: Request, store: TheStore) -> Response:
 
 @router.post("")
 def upload(request: Request, store: TheStore, file: list[UploadFile]) -> Response:
-    dataset = uploads.upload_files(store, file)
+    dataset = datasets.upload_files(store, file)
     return redirect(request, f"/datasets/{dataset.id}")
 
 

@@ -54,7 +54,7 @@ def list_runs(
     offset: Count = 0,
     q: Annotated[str, Query(max_length=500)] = "",
     status: run_lists.StatusFilter = "",
-    sort: run_lists.Order = "created",
+    sort: run_lists.SortKey = "created",
     ascending: bool = False,
 ) -> Response:
     if not offset and not run_lists.count_runs(store):
