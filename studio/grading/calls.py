@@ -69,6 +69,12 @@ def calls_as_text(calls: Sequence[Call]) -> str:
     return "\n".join(f"<tool_call>\n{line}\n</tool_call>" for line in lines)
 
 
+def turn_as_text(turn: dict[str, Any]) -> str:
+    """An assistant's turn as rewards and graders read it: its text, then its calls."""
+    text: str = turn["content"]
+    return f"{text}\n{calls_as_text(calls)}".strip() if (calls := calls_of(turn)) else text
+
+
 def same_calls(given: Sequence[Call], due: Sequence[Call]) -> bool:
     """Calls of one turn run side by side, so their order does not matter."""
     return len(given) == len(due) and not _unmatched(given, due)

@@ -10,7 +10,7 @@ from ..errors import TuneloftError
 from ..protocol.specs import Progress
 from ..protocol.verdict import Answer, AnsweredRow, Call
 from ..recipe.reward import Reward, Score
-from .calls import calls_as_text, calls_of
+from .calls import turn_as_text
 from .judge import Judge, Preference, Tick, endpoint_of
 from .marking import Marking, named
 from .scorer import Scorer, weighted_sum
@@ -46,7 +46,7 @@ class GradedPrompt:
             return cls(row, example["messages"], example["answer"] or "", columns=example["columns"])
         turns = example.get("messages") or example["prompt"] + example["chosen"]
         last = max(place for place, turn in enumerate(turns) if turn["role"] == "assistant")
-        reference = f"{turns[last]['content']}\n{calls_as_text(calls_of(turns[last]))}".strip()
+        reference = turn_as_text(turns[last]).strip()
         return cls(row, turns[:last], reference, tools=example.get("tools"), columns=columns)
 
 

@@ -8,6 +8,7 @@ from tuneloft.data.examples.mapping import Mapping
 from tuneloft.data.examples.previews import preview
 from tuneloft.data.records import Records
 from tuneloft.errors import InputError
+from tuneloft.grading.calls import read_calls
 
 HISTORY = [user("One?"), assistant("First."), user("Two?")]
 LONG = "one two " * 40
@@ -129,6 +130,17 @@ def test_a_pair_is_held_out_whole(prepare):
 def test_a_prompt_needs_no_answer_and_keeps_its_columns(row, templates, messages, answer, read):
     examples = read(row, task="grpo", **templates)["examples"]
     assert examples == [{"messages": messages, "answer": answer, "columns": row}]
+
+
+def test_a_last_answer_that_calls_a_tool_is_the_reference_of_its_prompt(read):
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Hull"}}}
+    row = {"messages": [user("Rain?"), {"role": "assistant", "content": "", "tool_calls": [call]}]}
+
+    (example,) = read(row, task="grpo")["examples"]
+
+    assert [(one.name, one.arguments) for one in read_calls(example["answer"])] == [
+        ("weather", {"city": "Hull"})
+    ]
 
 
 def test_the_preview_recognises_prompts_for_grpo_alone(tmp_path):

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container
 from typing import Any
 
+from ...grading.calls import turn_as_text
 from ..table import Cells, cell_text, fold
 from .messages import (
     BadRow,
@@ -79,7 +80,7 @@ class Converter(ABC):
 
     def _prompt_and_answer(self) -> tuple[list[Message], str]:
         turns = self.turns()
-        reply = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else ""
+        reply = turn_as_text(turns.pop()) if turns and turns[-1]["role"] == "assistant" else ""
         return turns, self._reference() or reply
 
     def _reference(self) -> str:
@@ -126,7 +127,7 @@ class ConversationConverter(Converter):
 
     def _prompt_and_answer(self) -> tuple[list[Message], str]:
         turns = self._conversation()
-        reply = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else ""
+        reply = turn_as_text(turns.pop()) if turns and turns[-1]["role"] == "assistant" else ""
         if reference := self._reference():
             return turns, reference
         return turns, reply if is_blank(answer := self.parts.get("answer")) else answer_text(answer)

@@ -6,7 +6,7 @@ from itertools import count
 
 from ...data.examples.messages import Message
 from ...data.table import cell_text
-from ...grading.calls import calls_as_text, calls_of
+from ...grading.calls import calls_of, turn_as_text
 
 
 def instructed(messages: Sequence[Message], *instructions: str | None) -> list[Message]:
@@ -44,4 +44,4 @@ def as_api_messages(turns: Sequence[Message]) -> list[Message]:
 
 def as_graded(answer: Message) -> str:
     """Graders read text, so an answer's calls follow its words."""
-    return f"{answer['content']}\n{calls_as_text(calls_of(answer))}".strip()
+    return turn_as_text(answer).strip()
