@@ -10,7 +10,7 @@ from ...data.table import TableFolder, cell_text
 from ...files import as_text
 from ...protocol.specs import GenerateSpec
 from ...recipe.generation import QUESTIONS_PROMPT
-from .interface import Drop, MadeRow, Topic, text_and_reasoning
+from .interface import OTHER_THINK_TAGS, Drop, MadeRow, Topic, text_and_reasoning
 from .journal import JournalEntry
 from .replies import json_pairs, pairs_in
 
@@ -62,7 +62,8 @@ class QuestionMaker:
         if isinstance(read := text_and_reasoning(topic.row, reply), Drop):
             yield read
             # The pairs before the cut are whole.
-            pairs = [] if "<think" in reply.text or "[THINK]" in reply.text else json_pairs(reply.text)
+            reasons = any(opening in reply.text for opening in ("<think>", *dict(OTHER_THINK_TAGS)))
+            pairs = [] if reasons else json_pairs(reply.text)
         elif not (pairs := pairs_in(read[0])):
             yield Drop(topic.row, "malformed", read[0])
         for question, answer in pairs:

@@ -97,12 +97,16 @@ class UnslothLibraries(ImportedLibraries):
         import torch
         from torch._inductor.async_compile import shutdown_compile_workers
 
+        from ..engine.packed.modeling import current
+
         if folder.read_spec().kind != "train":
             return False
         # Kernels that were compiled for one run's sizes would round the next one's differently.
         torch._dynamo.reset()
         # The queue ends whatever a job has started.
         shutdown_compile_workers()
+        # It holds tensors of the run's last pass.
+        vars(current).clear()
         if reason := self._train().keeper.take_back():
             print(f"The base model is not kept for another run: {reason}.", flush=True)
             return False
