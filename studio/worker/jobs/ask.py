@@ -12,6 +12,7 @@ from random import Random
 from ...data.images.marks import images_of
 from ...data.records import Records
 from ...errors import InputError, TuneloftError
+from ...grading.calls import turn_as_text
 from ...grading.graders import GradedPrompt, reward_answers
 from ...grading.greedy import GreedyClient
 from ...grading.pairing import pair_answers, write_rows
@@ -21,7 +22,7 @@ from ...protocol.outside import GIVEN_ANSWERS, GIVEN_VERDICT
 from ...protocol.specs import AskSpec, Progress
 from ...protocol.verdict import Answer, AnsweredRow, Verdict
 from ..reporting import progress_reporter
-from ..teach.asking import as_api_messages, as_graded, instructed
+from ..teach.asking import as_api_messages, instructed
 
 KEY_VARIABLE = "OUTSIDE_API_KEY"
 AT_ONCE = 4
@@ -121,5 +122,7 @@ def _kept_replies(path: Path) -> Iterator[tuple[int, EndpointReply]]:
 
 
 def _as_answer(reply: EndpointReply) -> Answer:
-    text = as_graded({"content": reply.text, "tool_calls": [{"function": call} for call in reply.tool_calls]})
+    text = turn_as_text(
+        {"content": reply.text, "tool_calls": [{"function": call} for call in reply.tool_calls]}
+    )
     return Answer(text=text, stopped=not reply.cut_off, score=0, loss=None)

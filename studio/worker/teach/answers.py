@@ -11,12 +11,13 @@ from ...data.json_schemas import JsonSchema
 from ...data.records import to_json
 from ...data.split import fingerprint
 from ...data.table import Row, Skip, TableFolder, cell_text
+from ...grading.calls import turn_as_text
 from ...grading.catalog import check_rewards
 from ...grading.graders import GradedPrompt, score_texts
 from ...grading.scorer import Scorer, weighted_sum
 from ...protocol.specs import GenerateSpec
 from ...tasks import REWARDED_TASK
-from .asking import as_graded, instructed
+from .asking import instructed
 from .interface import Drop, MadeRow, Topic, text_and_reasoning
 from .journal import JournalEntry
 from .replies import json_in
@@ -61,7 +62,7 @@ class AnswerMaker:
         if self._scorer is None:
             return
         due = [
-            (GradedPrompt.of_example(topic.row, topic.source, {}), as_graded(answer), entry)
+            (GradedPrompt.of_example(topic.row, topic.source, {}), turn_as_text(answer), entry)
             for topic, entries in answered
             for entry in entries
             if entry.score is None and not isinstance(answer := self._answer(entry), Drop)
@@ -82,7 +83,7 @@ class AnswerMaker:
             if isinstance(answer := self._answer(entry), Drop):
                 yield answer
             elif self._scorer and entry.score is None:
-                yield Drop(topic.row, "ungraded", as_graded(answer))
+                yield Drop(topic.row, "ungraded", turn_as_text(answer))
             else:
                 scored.append((entry.score or 0.0, answer))
         if scored:
@@ -92,14 +93,14 @@ class AnswerMaker:
         settings = self._settings
         (high, best), (low, worst) = (pick(scored, key=lambda one: one[0]) for pick in (max, min))
         if settings.min_score is not None and high < settings.min_score:
-            return Drop(topic.row, "low", f"{high:g} for: {as_graded(best)}")
+            return Drop(topic.row, "low", f"{high:g} for: {turn_as_text(best)}")
         prompt = instructed(topic.source["messages"], settings.system if settings.keep_system else None)
         cells: dict[str, Any]
         if settings.keep == "best":
             # Earlier answers in a conversation are not the teacher's.
             cells = {"messages": [*as_context(prompt), best]}
         elif high == low or best == worst:
-            return Drop(topic.row, "tie", f"{high:g} for: {as_graded(best)}")
+            return Drop(topic.row, "tie", f"{high:g} for: {turn_as_text(best)}")
         else:
             cells = {"prompt": prompt, "chosen": [best], "rejected": [worst]}
         cells |= {"tools": topic.tools} if topic.tools else {}

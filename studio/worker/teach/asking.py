@@ -6,7 +6,7 @@ from itertools import count
 
 from ...data.examples.messages import Message
 from ...data.table import cell_text
-from ...grading.calls import calls_of, turn_as_text
+from ...grading.calls import calls_of
 
 
 def instructed(messages: Sequence[Message], *instructions: str | None) -> list[Message]:
@@ -40,8 +40,3 @@ def as_api_messages(turns: Sequence[Message]) -> list[Message]:
             unanswered.remove(message["tool_call_id"])
         messages.append(message)
     return messages
-
-
-def as_graded(answer: Message) -> str:
-    """Graders read text, so an answer's calls follow its words."""
-    return turn_as_text(answer).strip()
