@@ -93,3 +93,11 @@ def test_the_server_never_loads_the_heavy_libraries(tmp_path):
     loaded = set(done.stdout.split())
     assert "tuneloft.server.app" in loaded, done.stderr
     assert not loaded & {"torch", "transformers", "datasets", "unsloth", "pyarrow", "numpy"}
+
+
+def test_the_first_page_waits_for_neither_the_api_nor_the_hubs_client():
+    script = "import sys, tuneloft.server.app; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+    assert "tuneloft.server.pages.runs" in loaded
+    assert not loaded & {"tuneloft.server.api", "huggingface_hub.hf_api"}

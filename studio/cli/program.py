@@ -107,9 +107,13 @@ def serve(
     root_path: Annotated[str, Option(help="The path prefix that a proxy serves the studio under.")] = "",
     allow_host: Annotated[list[str] | None, Option(help="A host name to answer to. May be repeated.")] = None,
 ) -> None:
+    # All that these imports make stays, so it is never searched for garbage.
+    gc.disable()
     from ..server.app import serve
     from ..store.database import Store
 
+    gc.freeze()
+    gc.enable()
     serve(Store.from_environment(), host, port, not no_browser, root_path, allow_host or [])
 
 

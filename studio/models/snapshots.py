@@ -8,10 +8,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import httpx
+import huggingface_hub as hub  # Loads each function on first use, which the server's start is spared.
 import psutil
 from filelock import FileLock
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub import constants, errors
 
 from ..errors import InputError, TuneloftError
 from ..files import bytes_in, typed_path
@@ -77,11 +77,15 @@ def download_weights(found: Found, progress: Progress) -> None:
         return
     _remove_partial_downloads()
     # Bytes on disk are the one measure that holds for every transport the Hub client may pick.
-    blobs = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=snapshot.name, repo_type="model"), "blobs")
+    blobs = Path(
+        constants.HF_HUB_CACHE,
+        hub.file_download.repo_folder_name(repo_id=snapshot.name, repo_type="model"),
+        "blobs",
+    )
     others = bytes_in(blobs) - (total - sum(found.missing.values()))
     pool = ThreadPoolExecutor(1)
     download = pool.submit(
-        snapshot_download, snapshot.name, revision=snapshot.commit, allow_patterns=list(found.missing)
+        hub.snapshot_download, snapshot.name, revision=snapshot.commit, allow_patterns=list(found.missing)
     )
     try:
         while wait([download], timeout=0.3).not_done:
@@ -109,16 +113,20 @@ def _remove_partial_downloads() -> None:
 
 
 def _find_on_hub(name: str, revision: str | None) -> Found:
-    info = HfApi().model_info(name, revision=revision, timeout=HUB_SECONDS)
+    info = hub.HfApi().model_info(name, revision=revision, timeout=HUB_SECONDS)
     commit = info.sha
     if any(file.rfilename == "config.json" for file in info.siblings or ()):
         # A mirror's info may lag behind its files, so the commit is the one that a file comes with.
         # Asked for by branch, the cache also remembers that commit, which `_find_in_cache` relies on.
-        commit = Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+        commit = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent.name
     # Mirrors may leave sizes out of a model's info, but give them in its listing.
-    listing = {file.path: getattr(file, "size", 0) for file in HfApi().list_repo_tree(name, revision=commit)}
+    listing = {
+        file.path: getattr(file, "size", 0) for file in hub.HfApi().list_repo_tree(name, revision=commit)
+    }
     weights = {file: size for file, size in listing.items() if fnmatch(file, WEIGHTS)}
-    folder = Path(snapshot_download(name, revision=commit, allow_patterns=SMALL_FILES, ignore_patterns="*/*"))
+    folder = Path(
+        hub.snapshot_download(name, revision=commit, allow_patterns=SMALL_FILES, ignore_patterns="*/*")
+    )
     originals = [tag.rpartition(":")[2] for tag in info.tags or () if tag.startswith("base_model:")]
     check_format(name, folder, listing, originals[0] if originals else None)
     if not weights:
@@ -132,7 +140,9 @@ def _find_on_hub(name: str, revision: str | None) -> Found:
 def _find_in_cache(name: str, revision: str | None, cause: Exception) -> Found:
     try:
         folder = Path(
-            snapshot_download(name, revision=revision, allow_patterns="config.json", local_files_only=True)
+            hub.snapshot_download(
+                name, revision=revision, allow_patterns="config.json", local_files_only=True
+            )
         )
     except errors.LocalEntryNotFoundError:
         folder = None

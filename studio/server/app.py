@@ -16,6 +16,7 @@ from urllib.parse import urlencode
 import uvicorn
 from fastapi import Depends, FastAPI, Request
 from fastapi.staticfiles import StaticFiles
+from starlette.types import Receive, Scope, Send
 
 from .. import __version__
 from ..errors import InputError
@@ -23,9 +24,8 @@ from ..queue.dispatcher import Dispatcher
 from ..queue.waiting import register
 from ..store.database import Store
 from . import pages
-from .access import AccessControl
-from .api import exports, generations, images, machine, playground, results, runs, v1, versions
-from .failures import BodyLimit, Failure, translate_errors
+from .access import FOR_PROGRAMS, AccessControl
+from .failures import BodyLimit, Failure, inner_path, translate_errors
 from .streams import Feed
 
 DEFAULT_PORT = 8642
@@ -37,7 +37,12 @@ SIGNS: dict[str, register.Sign] = {"new": "wizard", "runs": "result", "playgroun
 
 def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
     """`host_names` are those it answers to, besides localhost and addresses."""
+    app = _app_with_pages(store, host_names)
+    _add_api(app)
+    return app
 
+
+def _app_with_pages(store: Store, host_names: Collection[str]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.feed = Feed(store)
@@ -59,16 +64,41 @@ def create_app(store: Store, host_names: Collection[str] = ()) -> FastAPI:
         redoc_url=None,
     )
     app.state.store = store
-    for routes in (runs, results, exports, generations, images, machine, playground, versions):
-        app.include_router(routes.router, prefix="/api", responses={"4XX": {"model": Failure}})
-    app.include_router(v1.router)
-    app.include_router(pages.router, include_in_schema=False, dependencies=[Depends(_note_visit)])
+    # FastAPI builds a router's routes when a request first gets that far, so what a browser needs is first.
     for name in ("static", "vendor"):
         app.mount(f"/{name}", StaticFiles(directory=str(files("tuneloft.web") / name)), name=name)
+    for router in pages.routers:
+        app.include_router(router, include_in_schema=False, dependencies=[Depends(_note_visit)])
     app.add_middleware(BodyLimit)
     app.add_middleware(AccessControl, home=store.home, host_names=host_names)
     translate_errors(app)
     return app
+
+
+def _add_api(app: FastAPI) -> None:
+    from .api import exports, generations, images, machine, playground, results, runs, v1, versions
+
+    for routes in (runs, results, exports, generations, images, machine, playground, versions):
+        app.include_router(routes.router, prefix="/api", responses={"4XX": {"model": Failure}})
+    app.include_router(v1.router)
+
+
+class _ApiOnFirstUse:
+    """Building the API's routes would hold up the first page, which needs none of them."""
+
+    def __init__(self, app: FastAPI) -> None:
+        self._app = app
+        self._has_api = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (
+            not self._has_api
+            and scope["type"] == "http"
+            and inner_path(Request(scope)).startswith(FOR_PROGRAMS)
+        ):
+            _add_api(self._app)
+            self._has_api = True
+        await self._app(scope, receive, send)
 
 
 async def _note_visit(request: Request) -> None:
@@ -94,7 +124,7 @@ def serve(
     spool.mkdir(parents=True, exist_ok=True)
     tempfile.tempdir = str(spool)
     config = uvicorn.Config(
-        create_app(store, host_names),
+        _ApiOnFirstUse(_app_with_pages(store, host_names)),
         root_path="/" + root_path.strip("/") if root_path.strip("/") else "",
         log_level="warning",
         # It would hold the token of each sign-in link.

@@ -5,7 +5,10 @@ from pkgutil import iter_modules
 
 from fastapi import APIRouter
 
-router = APIRouter()
-for found in iter_modules(__path__):
-    if routes := getattr(import_module(f".{found.name}", __name__), "router", None):
-        router.include_router(routes)
+from . import runs
+
+_others = [
+    import_module(f".{found.name}", __name__) for found in iter_modules(__path__) if found.name != "runs"
+]
+# The first page is among the runs'.
+routers: list[APIRouter] = [module.router for module in (runs, *_others) if hasattr(module, "router")]
