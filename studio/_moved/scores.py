@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..grading import scorer
-from ..protocol.verdict import MEASURES, MeasureName
+from ..protocol.verdict import MEASURES, MeasureName, Verdict
 
 TITLES = {name: measure.title for name, measure in MEASURES.items()}
 ABOUT = {name: measure.about for name, measure in MEASURES.items()}
@@ -13,6 +13,12 @@ PHRASES = {name: measure.phrase for name, measure in MEASURES.items() if measure
 
 def about_measure(name: MeasureName) -> str:
     return ABOUT[name]
+
+
+def grounds(verdict: Verdict) -> str:
+    """Its sentence, for where the headline already stands."""
+    rest = verdict.sentence.removeprefix(f"{verdict.headline}: ")
+    return rest[:1].upper() + rest[1:]
 
 
 class Scorer(scorer.Scorer):

@@ -227,6 +227,7 @@ MOVED: dict[str, str] = {
     "server.pages.verdicts:stop_scoring": "server.pages.evaluations:stop_evaluation",
     "server.pages.wording:MEASURES": "_moved.scores:ABOUT",
     "server.pages.wording:about_measure": "_moved.scores:about_measure",
+    "server.pages.wording:grounds": "_moved.scores:grounds",
     "server.pages:router": "_moved.pages:router",
     "server.pages:error_page": "server.pages.rendering:error_page",
     "server.parameters": "server.dependencies",

@@ -12,7 +12,6 @@ from typing import Any
 from markupsafe import Markup, escape
 
 from ...data.table import cell_text
-from ...protocol.verdict import Verdict
 from ...service.versions import title_of
 from ...store.tables import Dataset, Export, RunSummary, now
 from ...units import duration, size
@@ -89,12 +88,6 @@ def sparkline(values: list[float]) -> str:
     low, high = min(finite), max(finite)
     heights = ((value - low) / (high - low) if high > low else 0.5 for value in finite)
     return " ".join(f"{100 * at / (len(finite) - 1):.0f},{100 * (1 - y):.0f}" for at, y in enumerate(heights))
-
-
-def grounds(verdict: Verdict) -> str:
-    """Its sentence, for where the headline already stands."""
-    rest = verdict.sentence.removeprefix(f"{verdict.headline}: ")
-    return rest[:1].upper() + rest[1:]
 
 
 def setting(value: object) -> str:
