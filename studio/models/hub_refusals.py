@@ -52,6 +52,11 @@ def hub_refusal(name: str, kind: Literal["model", "dataset"], error: BaseExcepti
             f"{name} is gated, and this fine-grained token may not read gated repositories. Edit it at "
             f"{tokens}, and allow read access to the public gated repositories that you can access."
         )
+    elif status == 403 and not signed_in:
+        cause = (
+            f"The Hub does not let {name} be read (status 403). Check that no proxy blocks the Hub, "
+            f"or create a read token at {tokens} and {GIVE_A_TOKEN}."
+        )
     elif status == 403:
         cause = (
             f"The Hub does not let this token read {name} (status 403). "

@@ -109,4 +109,5 @@ class Adviser:
             "or use a smaller token budget.",
             level="warning",
             fix={"token_budget": max(8, self._plan.execution.token_budget // 2)},
+            passing=True,
         )

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from ..hardware.device import Device
 from ..recipe import Method, Parallelism, Precision, Sampler
@@ -64,6 +64,8 @@ class Note(BaseModel):
     level: Literal["info", "warning"] = "info"
     # Recipe changes that would put it right.
     fix: dict[str, Any] | None = None
+    # It no longer matters once the run has finished, and is then folded away.
+    passing: bool = Field(default=False, exclude_if=lambda passing: not passing)
 
 
 class Plan(BaseModel):

@@ -34,7 +34,7 @@ CAUSES: dict[Cause, tuple[str, str]] = {
     "empty": ("empty", ""),
     "cut_off": ("cut off", "Raise max_tokens, the tokens for each reply."),
     "malformed": ("malformed", "Make the prompt plainer, or choose a stronger teacher."),
-    "duplicate": ("duplicate", ""),
+    "duplicate": ("repeating an earlier one", ""),
     "dependent": ("not clear without the passage", ""),
     "ungraded": ("without a score", "The graders had no opinion of these. The log may say why."),
     "low": ("below the lowest score", ""),

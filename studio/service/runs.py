@@ -252,7 +252,11 @@ def _parts_of(dataset_field: str) -> tuple[str, str]:
 
 
 def default_name(run: Run) -> str:
-    parts = (Path(run.model).name, Path(run.dataset_name).name.partition(".")[0])
+    return name_after(run.model, run.dataset_name)
+
+
+def name_after(model: str, dataset_name: str) -> str:
+    parts = (Path(model).name, Path(dataset_name).name.partition(".")[0])
     return re.sub(r"[^\w.]+", "-", "-".join(part[:50] for part in parts)).strip("-").lower()
 
 

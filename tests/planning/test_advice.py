@@ -45,3 +45,4 @@ def test_steps_that_slow_down_are_noted_but_one_slow_step_is_not():
     (note,) = notes_over(adviser(), falling, lambda step: 100 if step > 50 else 1000)
     assert "100 tokens a second" in note.text
     assert "token_budget" in note.fix
+    assert note.model_dump()["passing"]

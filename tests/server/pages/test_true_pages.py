@@ -110,7 +110,7 @@ def test_a_finished_run_no_longer_warns_of_what_it_recovered_from(studio):
     studio.wait_for_run(id)
 
     page = Tab.at(studio.client, f"/runs/{id}")
-    assert "cut off" not in page.notices and "recovered from 1 interruption" in page.text()
+    assert "cut off" not in page.notices and "finished after 1 setback" in page.text()
 
 
 @pytest.mark.slow
