@@ -1,5 +1,6 @@
 """Who may ask: the Host and Origin checks, the token, and the headers that confine a page."""
 
+import base64
 import hashlib
 import hmac
 import ipaddress
@@ -14,21 +15,33 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..home import Home
 from .failures import inner_path, refuse
 
+# In the page itself, because the style sheets need the token too.
+SIGN_IN_STYLE = """
+body { margin: 0; font: 0.9375rem/1.5 system-ui, sans-serif; background: light-dark(#fcfcfc, #101315); }
+main { max-width: 24rem; margin: 18vh auto 0; padding: 1rem; }
+h1 { font-size: 1.375rem; font-weight: 600; }
+form, label { display: grid; gap: 0.5rem; }
+input, button { padding: 0.5rem; font: inherit; border: 1px solid #8b959f; border-radius: 6px; }
+button { border: 0; color: light-dark(#ffffff, #04201d); background: light-dark(#08746a, #4fd0bd); }
+[role=alert] { color: light-dark(#b82b2b, #ff9189); }
+"""
+_STYLE_HASH = base64.b64encode(hashlib.sha256(SIGN_IN_STYLE.encode()).digest()).decode()
 SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; object-src 'none'; "
+    f"style-src 'self' 'sha256-{_STYLE_HASH}'; "
     "base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
 }
-# Plain, because the style sheet needs the token too.
-SIGN_IN_PAGE = """<!doctype html>
+SIGN_IN_PAGE = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark">
 <link rel="icon" href="data:,">
 <title>Sign in to Tuneloft</title>
+<style>{SIGN_IN_STYLE}</style>
 <main>
 <h1>Sign in to Tuneloft</h1>
 <p>Open the link that <code>tuneloft</code> printed when it started.

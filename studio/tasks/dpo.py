@@ -33,7 +33,7 @@ class Dpo(Task):
         TaskMetric(
             "reward_accuracy",
             "Preference accuracy",
-            "How often they have",
+            "How often the chosen answer has gained more",
             "share",
             held_out="reward_accuracy",
             terminal="accuracy {:.0%}",

@@ -41,7 +41,7 @@ class Kto(Task):
         TaskMetric(
             "reward_accuracy",
             "Preference accuracy",
-            "How often they have",
+            "How often a good answer has gained more than a bad one",
             "share",
             held_out="reward_accuracy",
             terminal="accuracy {:.0%}",

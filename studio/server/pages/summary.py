@@ -11,7 +11,6 @@ from ...errors import InputError, NotFoundError
 from ...planning.plan import Plan
 from ...recipe import Recipe
 from ...service import datasets, records, runs
-from ...service.runs import name_after, unused_name
 from ...store.database import Store
 from ...store.tables import Dataset, PlanJob
 from ..dependencies import TheStore
@@ -65,7 +64,7 @@ def summary_of(store: Store, draft: Draft, with_failure: bool = False) -> Summar
     summary.automatic = recipe_form.automatic_values(recipe, job.prepared if job else None)
     if dataset:
         with store.read() as session:
-            summary.automatic["name"] = unused_name(session, name_after(recipe.model, dataset.name))
+            summary.automatic["name"] = runs.unused_name(session, runs.name_after(recipe.model, dataset.name))
     return summary
 
 

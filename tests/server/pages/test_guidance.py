@@ -57,6 +57,7 @@ def test_the_summary_follows_the_form_and_starts_what_it_shows(page, studio):
     page.get_by_role("radio", name="Qwen3.5 0.8B").check()
     go_on(page, "settings")
     expect(page.locator("#batch_size")).to_have_attribute("placeholder", "4 (automatic)")
+    expect(page.locator("#name")).to_have_attribute("placeholder", re.compile(r"qwen3.5-0.8b-\w+"))
     page.get_by_text("Advanced").click()
     type_into(page, "Seed", "7")
     press(page, "Reset Seed")
@@ -204,3 +205,13 @@ def test_a_pasted_recipe_replaces_the_settings_and_review_lists_them(studio, dat
 )
 def test_a_wrong_recipe_is_explained_where_it_was_pasted(data, pasted, said):
     assert said in data.go("settings").press("Use this recipe", pasted=pasted).problem("pasted")
+
+
+def test_the_sign_in_page_is_styled_although_the_style_sheets_need_the_token(browser, studio):
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto(studio.url)
+        expect(page.get_by_role("button", name="Sign in")).to_have_css("border-radius", "6px")
+        page.get_by_label("Access token").fill(studio.sign_in_url.partition("token=")[2])
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("link", name="New run").first).to_be_visible()
