@@ -8,11 +8,12 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
-
-from pydantic import BaseModel
+from typing import TYPE_CHECKING, Any
 
 from .errors import InputError
+
+if TYPE_CHECKING:  # `import tuneloft` comes here, and stays light.
+    from pydantic import BaseModel
 
 # A full disk, or a quota that is used up.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
@@ -70,7 +71,7 @@ def bytes_in(folder: Path, pattern: str = "**/*") -> int:
     return total
 
 
-def write_whole(path: Path, record: BaseModel) -> None:
+def write_whole(path: Path, record: "BaseModel") -> None:
     remove_partial(path)
     with atomic_write(path) as partial:
         partial.write_text(record.model_dump_json(), encoding="utf-8")
