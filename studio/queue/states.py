@@ -7,6 +7,7 @@ import sqlalchemy
 from sqlmodel import Session, col, select
 
 from ..errors import ConflictError, InputError, TuneloftError
+from ..planning.plan import Note
 from ..protocol.specs import STAGES
 from ..store import history
 from ..store.database import UNREADABLE_ROW, Store
@@ -128,9 +129,7 @@ def end(
 
 
 def warn(session: Session, job: Job, text: str, passing: bool = False) -> None:
-    """A `passing` note tells of an interruption, which no longer matters once the job has finished."""
-    note = {"text": text, "level": "warning", "fix": None}
-    history.record(session, job, "note", note | {"passing": True} if passing else note)
+    history.record(session, job, "note", Note(text=text, level="warning", passing=passing).model_dump())
 
 
 def raise_unless_finished(job: Job) -> None:
