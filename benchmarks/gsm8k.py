@@ -3,6 +3,7 @@
     python benchmarks/gsm8k.py gsm8k/train.jsonl gsm8k/test.jsonl WORK [--set learning_rate=1e-4 ...]
 
 To choose settings, give --tune: the test file is then not read, and 500 training rows stand in for it.
+Given a WORK that has its run already, it only scores: so the best of several can then take the test.
 An answer is right *in the layout* if its <answer> block is the number alone, and right *anyhow* if the
 number that it ends on is. What the first gains beyond the second is only format.
 """
@@ -25,6 +26,7 @@ from tuneloft.protocol.verdict import AnsweredRow, Comparison, answered_rows
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "gsm8k-qwen.yaml"
 TUNING_ROWS = 500
+RUN = "gsm8k"
 
 
 def tuneloft(*arguments: str) -> Any:
@@ -57,32 +59,36 @@ def report(rows: list[AnsweredRow]) -> None:
     print(f"Cut off at the length limit: {before:,} answers before, and {after:,} after.")
 
 
+def train(model: str, rows: Path, changes: list[str], work: Path) -> None:
+    recipe = yaml.safe_load(EXAMPLE.read_text())
+    recipe |= {"model": model, "dataset": str(rows), "dataset_config": None, "holdout": 0, "name": RUN}
+    recipe |= {key: yaml.safe_load(value) for key, value in (one.split("=", 1) for one in changes)}
+    (work / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    run = tuneloft("train", str(work / "recipe.yaml"))
+    print(*(note["text"] for note in run["notes"]), sep="\n", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("train", type=Path)
     parser.add_argument("test", type=Path)
-    parser.add_argument("work", type=lambda name: Path(name).resolve(), help="a new folder")
+    parser.add_argument("work", type=lambda name: Path(name).resolve(), help="a folder for the run")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the recipe")
     parser.add_argument("--tune", action="store_true")
     arguments = parser.parse_args()
-    work, train, test = arguments.work, arguments.train.resolve(), arguments.test.resolve()
-    work.mkdir(parents=True)
+    work, rows, test = arguments.work, arguments.train.resolve(), arguments.test.resolve()
+    work.mkdir(parents=True, exist_ok=True)
     os.environ.update(TUNELOFT_HOME=str(work / "home"), TUNELOFT_JOBS=str(work / "jobs"))
     if arguments.tune:
-        lines = train.read_bytes().splitlines()
+        lines = rows.read_bytes().splitlines()
         random.Random(0).shuffle(lines)
-        train, test = work / "train.jsonl", work / "tuning.jsonl"
-        train.write_bytes(b"\n".join(lines[TUNING_ROWS:]))
+        rows, test = work / "train.jsonl", work / "tuning.jsonl"
+        rows.write_bytes(b"\n".join(lines[TUNING_ROWS:]))
         test.write_bytes(b"\n".join(lines[:TUNING_ROWS]))
-
-    recipe = yaml.safe_load(EXAMPLE.read_text())
-    recipe |= {"model": arguments.model, "dataset": str(train), "dataset_config": None, "holdout": 0}
-    recipe |= {key: yaml.safe_load(value) for key, value in (one.split("=", 1) for one in arguments.set)}
-    (work / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    run = tuneloft("train", str(work / "recipe.yaml"))
-    print(*(note["text"] for note in run["notes"]), sep="\n", flush=True)
-    verdict = tuneloft("eval", run["id"], "--dataset", str(test))
+    if not (work / "jobs").exists():
+        train(arguments.model, rows, arguments.set, work)
+    verdict = tuneloft("eval", RUN, "--dataset", str(test))
     report(answered_rows(work / "jobs" / verdict["id"], limit=verdict["answered"]))
 
 

@@ -21,10 +21,11 @@ EPOCHS, BATCH_SIZE = 2, 16
 # As a camera's pictures are after upload, in both orientations and a few proportions.
 PHOTO_SIZES = [(1024, 768), (768, 1024), (1024, 683), (640, 480), (500, 333), (800, 800)]
 WORDS = "a the red small old dog car tree stands lies near beside under window street table two green"
+# By rows at once. The first is as in Unsloth's notebook.
 PEERS = {
-    "Unsloth, as in its notebook": Peer("unsloth", 2, True, "adamw_8bit", script="vision_peer.py"),
-    "Unsloth, 8 rows at once": Peer("unsloth", 8, False, cudnn_attention=False, script="vision_peer.py"),
-    "Unsloth, 16 rows at once": Peer("unsloth", 16, False, cudnn_attention=False, script="vision_peer.py"),
+    2: Peer("unsloth", 2, True, "adamw_8bit", script="vision_peer.py"),
+    8: Peer("unsloth", 8, False, cudnn_attention=False, script="vision_peer.py"),
+    16: Peer("unsloth", 16, False, cudnn_attention=False, script="vision_peer.py"),
 }
 
 
@@ -70,6 +71,9 @@ def main() -> None:
     parser.add_argument("work", type=Path, help="a folder for the model, the photos and the runs")
     parser.add_argument("--photos", type=int, default=4096)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--peers", type=int, nargs="*", choices=PEERS, default=list(PEERS), help="Unsloth's rows at once"
+    )
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()
     work, shape = arguments.work.resolve(), SHAPE + "-tiny" * arguments.tiny
@@ -81,10 +85,8 @@ def main() -> None:
     recipe = bench.recipe(shape, batch_size=BATCH_SIZE, max_steps=steps, max_image_size=side, suspect_rows=0)
 
     ours = race(Contender(bench, "Tuneloft", recipe), steps)
-    peers = list(PEERS.items())[-1:] if arguments.tiny else PEERS.items()
-    theirs = [
-        seconds for name, peer in peers if (seconds := race(Contender(bench, name, recipe, peer), steps))
-    ]
+    peers = (Contender(bench, f"Unsloth, {n} rows at once", recipe, PEERS[n]) for n in arguments.peers)
+    theirs = [seconds for peer in peers if (seconds := race(peer, steps))]
     if ours and theirs:
         print(f"Tuneloft is {min(theirs) / ours:.2f} times as fast as the fastest of these.")
 
