@@ -344,7 +344,7 @@ MOVED: dict[str, str] = {
     "worker.manifest:write_whole": "files:write_whole",
     "worker.merging": "worker.export.merging",
     "worker.merging:OTHER_TOWERS": "_moved.exports:OTHER_TOWERS",
-    "worker.meter": "worker.train.monitor",
+    "worker.meter": "worker.train.meter",
     "worker.model_card": "worker.export.model_card",
     "worker.monitor": "worker.train.monitor",
     "worker.ollama": "worker.export.ollama",

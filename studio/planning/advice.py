@@ -1,6 +1,7 @@
 """Reads a run's curves as they grow, and says once when something looks wrong."""
 
 from collections import deque
+from collections.abc import Iterable, Mapping
 from statistics import fmean, median
 
 from ..recipe import Recipe
@@ -10,6 +11,9 @@ from .plan import Note, Plan
 WINDOW = 20
 SAMPLING_WINDOW = 5
 SLOW_FACTOR = 3.0
+# Answers have collapsed at this share of their first length. A reward has risen, or not, by these amounts.
+COLLAPSED_SHARE, RISEN, UNMOVED = 1 / 3, 0.2, 0.02
+_Answers = tuple[float, Mapping[str, float | None]]
 
 
 class Adviser:
@@ -23,6 +27,8 @@ class Adviser:
         self._best_speed = 0.0
         self._held_out: list[tuple[int, float]] = []
         self._samples: deque[tuple[float, float]] = deque(maxlen=SAMPLING_WINDOW)
+        self._first_answers: list[_Answers] = []
+        self._recent_answers: deque[_Answers] = deque(maxlen=WINDOW)
         self._said: set[str] = set()
 
     def after_step(self, step: int, loss: float, tokens_per_second: float) -> list[Note]:
@@ -54,6 +60,12 @@ class Adviser:
         )
         return self._once(alike=no_spread if alike > 0.7 else None, long=too_long if cut_off > 0.5 else None)
 
+    def after_rewards(self, length: float, rewards: Mapping[str, float | None], recipe: Recipe) -> list[Note]:
+        """For GRPO: a step's mean length of an answer, and the mean of each reward."""
+        is_early = len(self._first_answers) < WINDOW
+        (self._first_answers if is_early else self._recent_answers).append((length, rewards))
+        return self._once(shortcut=self._rewarded_shortcut(recipe))
+
     def after_evaluation(self, step: int, loss: float) -> list[Note]:
         self._held_out.append((step, loss))
         return self._once(rising=self._rising_held_out_loss())
@@ -79,6 +91,25 @@ class Adviser:
             f"The learning rate may be too {'high' if too_high else 'low'}: try {better:.2g}.",
             level="warning",
             fix={"learning_rate": float(f"{better:.2g}")},
+        )
+
+    def _rewarded_shortcut(self, recipe: Recipe) -> Note | None:
+        """Rewards for a layout are earned most surely by an answer that has nothing else in it."""
+        if len(self._recent_answers) < WINDOW:
+            return None
+        (long, first), (short, now) = _means(self._first_answers), _means(self._recent_answers)
+        wanted = [one.name for one in recipe.rewards if one.weight > 0 and one.name in first.keys() & now]
+        risen = [name for name in wanted if now[name] - first[name] > RISEN]
+        # One that is nearly full had no room to rise.
+        stuck = [name for name in wanted if now[name] < min(first[name] + UNMOVED, 1 - RISEN)]
+        if short > COLLAPSED_SHARE * long or not (risen and stuck):
+            return None
+        return Note(
+            text=f"Answers have shrunk from {long:,.0f} tokens to {short:,.0f}. They now earn "
+            f"{', '.join(risen)}, but no more of {', '.join(stuck)} than at first. The model may have "
+            "learnt to leave out its working. Look at the answers, and train without the rewards that it "
+            "earns that way.",
+            level="warning",
         )
 
     def _rising_held_out_loss(self) -> Note | None:
@@ -111,3 +142,10 @@ class Adviser:
             fix={"token_budget": max(8, self._plan.execution.token_budget // 2)},
             passing=True,
         )
+
+
+def _means(steps: Iterable[_Answers]) -> tuple[float, dict[str, float]]:
+    """The mean length, and that of each reward which has had an opinion."""
+    lengths, rewards = zip(*steps, strict=True)
+    given = {name: [step[name] for step in rewards if step[name] is not None] for name in rewards[0]}
+    return fmean(lengths), {name: fmean(scores) for name, scores in given.items() if scores}

@@ -3,6 +3,7 @@ from test_planner import work
 
 from tuneloft.planning.advice import Adviser
 from tuneloft.planning.planner import make_plan
+from tuneloft.recipe import Recipe
 
 
 def adviser(**settings):
@@ -46,3 +47,30 @@ def test_steps_that_slow_down_are_noted_but_one_slow_step_is_not():
     assert "100 tokens a second" in note.text
     assert "token_budget" in note.fix
     assert note.model_dump()["passing"]
+
+
+@pytest.mark.parametrize(
+    ("length", "right", "laid_out", "warns"),
+    [
+        (24, (0.04, 0.03), 1, True),
+        (150, (0.04, 0.03), 1, False),
+        (24, (0.04, 0.5), 1, False),
+        (24, (0.95, 0.95), 1, False),
+        (24, (0.04, 0.03), 0, False),
+        (24, (None, None), 1, False),
+    ],
+)
+def test_answers_that_shrink_to_their_layout_are_noted_once(length, right, laid_out, warns):
+    watching, recipe = adviser(), Recipe(model="m", dataset="d", rewards=["correct_number", "soft_format"])
+    steps = [(185, right[0], 0)] * 20 + [(length, right[1], laid_out)] * 40
+
+    notes = [
+        note.text
+        for tokens, correct, layout in steps
+        for note in watching.after_rewards(tokens, {"correct_number": correct, "soft_format": layout}, recipe)
+    ]
+
+    said = (
+        "Answers have shrunk from 185 tokens to 24. They now earn soft_format, but no more of correct_number"
+    )
+    assert [text[: len(said)] for text in notes] == [said] * warns

@@ -47,8 +47,10 @@ class EngineFactory:
         self.longest_row = int(max(self._lengths.max(), inputs.held_out.lengths.max(initial=0)))
         execution = self._plan.execution
         self._shares_prefixes, self._in_fp8 = execution.shares_prefixes, execution.fp8
-        is_fused = self._model.config.get_text_config().model_type in FUSED_FAMILIES
-        self._in_triton = is_fused and self._plan.device.kind != "cpu" and not execution.compile
+        self._is_fused = self._model.config.get_text_config().model_type in FUSED_FAMILIES
+        # Those of the tuned engine that was built last, while that is the one in use.
+        self._tuned_limits: MemoryLimits | None = None
+        self._in_triton = self._is_fused and self._plan.device.kind != "cpu" and not execution.compile
         self._why_unshared: str | None = None
         self._image_error, self._from_pixels = 0.0, self._recipe.train_vision
         # The plan has said so, but a run that is started from the command line shows no plan.
@@ -94,10 +96,12 @@ class EngineFactory:
             engine, moved = rounded
             said += f" Frozen weights are then multiplied in FP8, which moves that loss by {moved:.2%}."
         self._rehearse(engine, limits)
+        self._tuned_limits = limits
         return engine, said
 
     def stock(self, limits: MemoryLimits) -> tuple[Engine, str]:
         trainer: Any = self._trainer
+        self._tuned_limits = None
         if self._images and not self._from_pixels:
             row = self._shortest_row_with_images()
             if failure := _attempt(lambda: image_check.check_features(self._model, self._dtype, row))[1]:
@@ -119,6 +123,21 @@ class EngineFactory:
         self._rehearse(engine, limits)
         reasons = (choice.reason for choice in self._plan.choices if choice.setting == "engine")
         return engine, next(reasons, "The recipe asks for Unsloth's stock path.")
+
+    def for_scoring(self, token_budget: int, most_rows: int) -> Engine:
+        """After training. Only the fused layers take any number of tokens without compiling again."""
+        if not (self._tuned_limits and self._is_fused):
+            return PaddedEngine(self._model, self._dtype, MemoryLimits(token_budget, 0))
+        limits = replace(self._tuned_limits, token_budget=max(token_budget, self.longest_row))
+        workload = replace(
+            self._workload(limits),
+            most_rows=most_rows,
+            most_images=self._most_images * most_rows,
+            dropout=0.0,
+            compile=False,
+            graphs=False,
+        )
+        return PackedEngine(self._model, self._dtype, limits, workload, self._trainer.loss_scale)
 
     def _describe(self, limits: MemoryLimits, agreement: check.Agreement) -> str:
         ways = {

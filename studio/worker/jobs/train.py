@@ -35,7 +35,8 @@ from ..model.memory import out_of_memory_means
 from ..model.precision import DTYPES
 from ..reporting import Stopped, announce, inform, warn
 from ..train.checkpoints import Best, Checkpoints, move_into_place
-from ..train.monitor import Meter, Monitor, peak_memory
+from ..train.meter import Meter, peak_memory
+from ..train.monitor import Monitor
 from ..train.results import describe, first_manifest, save_whole_model
 from ..train.suspects import SuspectSearch
 from ..train.trackers import Tracking
@@ -120,7 +121,8 @@ class Training:
         kind = resolve_name(inputs.task.trainer)
         arguments = common_arguments(inputs, self.checkpoints.unfinished)
         self.trainer: EngineTrainer = kind(inputs, self.reference, self.model, self.tokenizer, arguments)
-        factory, sharded = EngineFactory(self.trainer), ranks.is_sharded(self.model)
+        self.factory = factory = EngineFactory(self.trainer)
+        sharded = ranks.is_sharded(self.model)
         self.supervisor = EngineSupervisor(
             folder,
             limits=factory.planned,
@@ -174,8 +176,8 @@ class Training:
                 self.folder.append(VerdictEvent(verdict=verdict))
                 tracking.log(step, "base", verdict.base.figures())
                 tracking.log(step, "tuned", verdict.tuned.figures())
-        inputs = self.trainer.inputs
-        SuspectSearch(inputs, self.model, self.tokenizer, self.dtype, self._stop_requested).run(seconds)
+        inputs, engine_for = self.trainer.inputs, self.factory.for_scoring
+        SuspectSearch(inputs, self.model, self.tokenizer, engine_for, self._stop_requested).run(seconds)
         # torchrun gives the others only minutes once a node has left.
         ranks.gather(None)
         return outcome

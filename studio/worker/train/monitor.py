@@ -1,91 +1,53 @@
-"""Follows the trainer: times and reports each step, and decides when to evaluate, save and stop."""
+"""Follows the trainer: reports each step, and decides when to evaluate, save and stop."""
 
 import math
-import resource
 import signal
 import time
 from collections import deque
 from collections.abc import Callable
-from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, SupportsFloat
 
-import psutil
 import torch
 from transformers import TrainerCallback
 
 from ...errors import TuneloftError
 from ...planning.advice import Adviser
 from ...planning.plan import Note
-from ...planning.steps import Steps
 from ...protocol.events import CheckpointEvent, HeldOutEvent, MetricEvent
 from ..distributed import ranks
 from ..reporting import STOP_SIGNALS, announce, inform, tell
+from .meter import Meter, Moment
 from .trackers import Tracking
 from .trainer import EngineTrainer
 
-RECENT_STEPS = 200
+# After a longer step, the GPU's wait for the host is too small a share to put the report off for.
+SHORT_STEP_SECONDS = 0.5
 CHECKPOINT_SECONDS = 300
 # fp16's scaler finds its scale by overflowing, and skips those steps. This many in a row is no search.
 MOST_SKIPPED_STEPS = 30
 
 
-class Meter:
-    def __init__(self, steps: Steps, total_steps: int, eval_steps: int) -> None:
-        self._steps, self._total_steps, self._eval_steps = steps, total_steps, eval_steps
-        self._total_tokens = steps.tokens_before(total_steps)
-        self._recent: deque[tuple[int, float]] = deque(maxlen=RECENT_STEPS)
-        self._timed_tokens, self._timed_seconds = 0, 0.0
-        self._steps_timed = 0
-        self._last = time.perf_counter()
-        self.evaluation_seconds = 0.0
+class QueuedStep(NamedTuple):
+    """Its loss and its gradient's norm can be read once `end` has come."""
 
-    def restart(self) -> None:
-        """After work that is not a step's: evaluating or saving."""
-        self._last = time.perf_counter()
+    number: int
+    loss: SupportsFloat
+    grad_norm: SupportsFloat
+    learning_rate: float
+    figures: dict[str, Any]
+    computed_tokens: int
+    end: Moment
 
-    def step_done(self, step: int, written: int | None = None) -> dict[str, float]:
-        """The figures for a step, counted from 1. `written` is GRPO's tokens, which the plan only guesses."""
-        now = time.perf_counter()
-        seconds, self._last = now - self._last, now
-        tokens = sum(self._steps.row_lengths(step - 1))
-        self._steps_timed += 1
-        if self._steps_timed == 2:  # The first step also set up the optimizer.
-            self._recent.clear()
-            self._timed_tokens, self._timed_seconds = 0, 0.0
-        self._recent.append((tokens, seconds))
-        self._timed_tokens += tokens
-        self._timed_seconds += seconds
-
-        # By tokens and not by steps, because steps differ several times over in size.
-        recent_tokens, recent_seconds = map(sum, zip(*self._recent, strict=True))
-        training_left = (
-            (self._total_tokens - self._steps.tokens_before(step)) * recent_seconds / recent_tokens
+    @classmethod
+    def of(cls, trainer: EngineTrainer, logs: dict[str, Any], copies: bool) -> "QueuedStep":
+        """With `copies`, reading it will not wait for the steps that are queued after it."""
+        loss, grad_norm = (
+            torch.as_tensor(logs[name]).to("cpu", non_blocking=True) if copies else logs[name]
+            for name in ("loss", "grad_norm")
         )
-        evaluations_left = ceil((self._total_steps - step) / self._eval_steps)
-        return {
-            "tokens": written or tokens,
-            "seconds": seconds,
-            "tokens_per_second": (written or tokens) / seconds,
-            "seconds_left": training_left + evaluations_left * self.evaluation_seconds,
-            "memory_bytes": memory_in_use(),
-        }
-
-    @property
-    def whole_run_seconds(self) -> float | None:
-        """The time of all the run's steps, at the pace of those that this process took."""
-        return self._total_tokens * self._timed_seconds / self._timed_tokens if self._timed_tokens else None
-
-
-def memory_in_use() -> int:
-    """What torch holds of the GPU's memory, or the process of RAM."""
-    return torch.cuda.memory_reserved() if torch.cuda.is_initialized() else psutil.Process().memory_info().rss
-
-
-def peak_memory() -> int:
-    if torch.cuda.is_initialized():
-        return torch.cuda.max_memory_reserved()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        own = dict(trainer.figures), trainer.engine.computed_tokens
+        return cls(trainer.state.global_step, loss, grad_norm, logs["learning_rate"], *own, Moment())
 
 
 class Monitor(TrainerCallback):  # type: ignore[misc]
@@ -108,6 +70,8 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         self._signalled = self._save_wanted = self.ended_early = False
         self.held_out_loss: float | None = None
         self._skipped_steps = 0
+        self._unreported: deque[QueuedStep] = deque()
+        self._last_step_seconds = math.inf
         self._ways: dict[int, str] = {}
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
 
@@ -131,33 +95,15 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         self._next_checkpoint = time.monotonic() + CHECKPOINT_SECONDS
         self._meter.restart()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        """After each step, which the GPU may still be working on."""
         if "loss" not in logs:
             return
-        # Metrics are in the event log; the trainer's copy would grow in every checkpoint.
-        state.log_history.clear()
-        step, total, loss = state.global_step, state.max_steps, logs["loss"]
-        grad_norm = self._checked_grad_norm(step, loss, logs["grad_norm"])
-        own = self._trainer.figures
-        figures: dict[str, Any] = {**own, **self._meter.step_done(step, own.get("tokens"))}
-        figures["computed_tokens"] = sum(ranks.gather(self._trainer.engine.computed_tokens))
-        learning = {"loss": loss, "learning_rate": logs["learning_rate"], "grad_norm": grad_norm}
-        if self._recipe.is_distributed:
-            figures["ranks"] = self._ask_the_ranks(figures["memory_bytes"])
-            figures["memory_bytes"] = max(rank["memory_bytes"] for rank in figures["ranks"])
-        self._folder.append(
-            MetricEvent.model_validate({"step": step, "total_steps": total} | learning | figures)
-        )
-        numbers = {name: x for name, x in {**learning, **figures}.items() if isinstance(x, int | float)}
-        self._tracking.log(step, "train", numbers)
-        self._tracking.log(step, "rewards", figures.get("rewards", {}))
-        for note in (
-            self._adviser.after_sampling(figures["no_spread_share"], figures["cut_off_share"], self._recipe)
-            if self._task.writes_answers
-            else self._adviser.after_step(step, loss, figures["tokens_per_second"])
-        ):
-            tell(self._folder, note)
-        if step % self._plan.learning.eval_steps == 0 or step == total:
+        step, total, runs_ahead = state.global_step, state.max_steps, self._runs_ahead()
+        self._unreported.append(QueuedStep.of(self._trainer, logs, copies=runs_ahead))
+        evaluates = step % self._plan.learning.eval_steps == 0 or step == total
+        self._report_steps(but_the_last=runs_ahead and not evaluates)
+        if evaluates:
             self._evaluate(step)
 
         every = self._recipe.checkpoint_steps
@@ -165,6 +111,9 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         # Ranks have their own clocks and signals, and must act as one.
         due, stop = map(any, zip(*ranks.gather((due, self.stop_requested)), strict=True))
         self._save_wanted |= due or stop
+        if self._save_wanted:
+            # No checkpoint is made of a step whose loss has not been seen to be finite.
+            self._report_steps()
         may_save = self._trainer.can_save_after(step)
         control.should_save = step < total and not self.ended_early and self._save_wanted and may_save
         control.should_training_stop |= self.ended_early or (stop and control.should_save)
@@ -178,6 +127,44 @@ class Monitor(TrainerCallback):  # type: ignore[misc]
         # Large checkpoints come less often, so that saving stays under a twentieth of the time.
         self._next_checkpoint = now + max(CHECKPOINT_SECONDS, 20 * (now - self._saving_since))
         self._meter.restart()
+
+    def _runs_ahead(self) -> bool:
+        """Whether to queue the next step before this one is reported, so that the GPU never waits."""
+        alone_on_a_gpu = self._plan.device.kind != "cpu" and not self._recipe.is_distributed
+        return alone_on_a_gpu and self._last_step_seconds < SHORT_STEP_SECONDS
+
+    def _report_steps(self, but_the_last: bool = False) -> None:
+        while len(self._unreported) > but_the_last:
+            self._report(self._unreported.popleft())
+
+    def _report(self, queued: QueuedStep) -> None:
+        step, total = queued.number, self._plan.learning.total_steps
+        timing = self._meter.step_done(step, queued.figures.get("tokens"), queued.end)
+        self._last_step_seconds, loss = timing["seconds"], float(queued.loss)
+        grad_norm = self._checked_grad_norm(step, loss, float(queued.grad_norm))
+        figures: dict[str, Any] = {**queued.figures, **timing}
+        figures["computed_tokens"] = sum(ranks.gather(queued.computed_tokens))
+        learning = {"loss": loss, "learning_rate": queued.learning_rate, "grad_norm": grad_norm}
+        if self._recipe.is_distributed:
+            figures["ranks"] = self._ask_the_ranks(figures["memory_bytes"])
+            figures["memory_bytes"] = max(rank["memory_bytes"] for rank in figures["ranks"])
+        self._folder.append(
+            MetricEvent.model_validate({"step": step, "total_steps": total} | learning | figures)
+        )
+        numbers = {name: x for name, x in {**learning, **figures}.items() if isinstance(x, int | float)}
+        self._tracking.log(step, "train", numbers)
+        self._tracking.log(step, "rewards", figures.get("rewards", {}))
+        if self._task.writes_answers:
+            notes = self._adviser.after_sampling(
+                figures["no_spread_share"], figures["cut_off_share"], self._recipe
+            )
+            notes += self._adviser.after_rewards(
+                figures["completion_length"], figures["rewards"], self._recipe
+            )
+        else:
+            notes = self._adviser.after_step(step, loss, figures["tokens_per_second"])
+        for note in notes:
+            tell(self._folder, note)
 
     def _ask_the_ranks(self, memory_bytes: int) -> list[dict[str, float]]:
         engine = self._trainer.engine

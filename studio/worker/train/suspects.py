@@ -18,8 +18,7 @@ from ...planning.steps import split_padded
 from ...protocol.suspects import SUSPECTS, Suspects, UnlikelyRow
 from ...units import duration
 from ..distributed import ranks
-from ..engine.interface import MemoryLimits
-from ..engine.padded import PaddedEngine
+from ..engine.interface import Engine
 from ..model.memory import retry_with_less
 from ..reporting import progress_reporter, warn
 from .trainer import TrainingInputs
@@ -42,10 +41,12 @@ class SuspectSearch:
         inputs: TrainingInputs,
         model: Any,
         tokenizer: Any,
-        dtype: torch.dtype,
+        engine_for: Callable[[int, int], Engine],
         stop_requested: Callable[[], bool],
     ) -> None:
-        self._inputs, self._model, self._tokenizer, self._dtype = inputs, model, tokenizer, dtype
+        """`engine_for` takes the most tokens and the most rows of a batch."""
+        self._inputs, self._model, self._tokenizer, self._engine_for = inputs, model, tokenizer, engine_for
+        self._engine: Engine | None = None
         self._stop_requested, self._report = stop_requested, progress_reporter(inputs.folder)
         self._on_gpu = model.device.type != "cpu"
         self._most_tokens = GPU_TOKENS if self._on_gpu else CPU_TOKENS
@@ -122,11 +123,11 @@ class SuspectSearch:
         rows = [self._inputs.train_row(place) for place in places]
 
         def score() -> list[torch.Tensor]:
-            engine = PaddedEngine(self._model, self._dtype, MemoryLimits(self._most_tokens, 0))
-            return engine.log_probabilities(rows)
+            self._engine = self._engine or self._engine_for(self._most_tokens, DRAWN_AT_ONCE)
+            return self._engine.log_probabilities(rows)
 
         def halve() -> bool:
-            self._most_tokens //= 2
+            self._most_tokens, self._engine = self._most_tokens // 2, None
             return self._most_tokens >= 32
 
         return retry_with_less(score, halve)

@@ -147,6 +147,15 @@ class EngineTrainer(Trainer):  # type: ignore[misc]
         self.last_loss = self.take_step(self.state.global_step)
         return self.last_loss
 
+    def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, *others: Any, **options: Any) -> None:
+        """The trainer's own logging waits for the GPU. Here the monitor gets tensors, and chooses when to."""
+        if self.control.should_log:
+            logs = {"loss": self.last_loss, "grad_norm": grad_norm, "learning_rate": options["learning_rate"]}
+            self.callback_handler.on_log(self.args, self.state, self.control, logs)
+            # TRL empties these when it logs.
+            self._metrics["train"].clear()
+        super()._maybe_log_save_evaluate(loss, grad_norm, *others, **options)
+
     def stock_training_step(self, batch: Batch, trained_tokens: torch.Tensor) -> torch.Tensor:
         loss: torch.Tensor = super().training_step(self.model_wrapped, batch, trained_tokens)
         return loss

@@ -42,6 +42,8 @@ class Workload:
     triton: bool = False
     # In one batch. 0 for a run without any.
     most_images: int = 0
+    # Graphs repay their capture only where many steps follow.
+    graphs: bool = True
 
 
 def kernels_for(compiled: bool, triton: bool, fp8: bool = False) -> kernels.Kernels:
@@ -83,7 +85,8 @@ class PackedEngine:
             raise UnsuitableError("some adapters sit outside the attention and MLP projections")
         blank = torch.zeros(largest, config.hidden_size, dtype=dtype, device=self._device)
         # Graphs hold on to their memory, and a long row keeps the GPU busy without them.
-        kind = ReplayedPasses if self._device.type == "cuda" and not limits.tiled else Passes
+        replays = self._device.type == "cuda" and workload.graphs and not limits.tiled
+        kind = ReplayedPasses if replays else Passes
         self._most_repeated = 0
         if workload.sharing:
             self._most_repeated = room_for_repeats(workload.sharing, self._budget, limits.repeats_per_token)
