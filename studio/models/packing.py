@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # These have layers of our own. Every other ordinary decoder runs through transformers' layers.
-FUSED_FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text"})
+FUSED_FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3", "qwen3_vl_text", "phi3", "gemma3_text"})
 DELTA_RULE_FAMILIES = frozenset({"qwen3_5_text", "qwen3_5_moe_text"})
 _SINK_FAMILIES = frozenset({"gpt_oss"})
 _ATTENTION_LAYERS = frozenset({"attention", "full_attention", "sliding_attention"})

@@ -28,6 +28,7 @@ GEMMA_4_TOKENS |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_toke
 MARKS = {
     "idefics3": ("<image>", ["<image>", "<fake_token_around_image>", "<global-img>", *GRID_TOKENS]),
     "qwen3_vl": ("".join(QWEN_TOKENS[:3]), QWEN_TOKENS),
+    "qwen3_vl_moe": ("".join(QWEN_TOKENS[:3]), QWEN_TOKENS),
     "qwen3_5": ("".join(QWEN_TOKENS[:3]), QWEN_TOKENS),
     "gemma3": ("<start_of_image>", GEMMA_3_TOKENS),
     "gemma4": ("<|image|>", GEMMA_4_TOKENS),
@@ -49,6 +50,15 @@ CONFIGS = {
     },
     "qwen3_vl": {
         "text_config": QWEN_3_TEXT,
+        "vision_config": {**QWEN_VISION, "depth": 2, "deepstack_visual_indexes": [0, 1]},
+    },
+    "qwen3_vl_moe": {
+        "text_config": {
+            **QWEN_3_TEXT,
+            "num_experts": 4,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": 32,
+        },
         "vision_config": {**QWEN_VISION, "depth": 2, "deepstack_visual_indexes": [0, 1]},
     },
     "qwen3_5": {"text_config": DELTA_RULE, "vision_config": QWEN_VISION},

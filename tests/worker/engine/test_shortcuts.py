@@ -83,7 +83,7 @@ def test_kernels_that_want_whole_rows_attend_as_the_others_do(window):
 
 def test_a_run_says_what_sharing_saved_and_goes_without_it_if_the_check_fails(tmp_path, tiny_model):
     settings = {"system": SYSTEM, "prompt": "{prompt}", "answer": "{completion}"}
-    shared = Job(tmp_path / "shared", tiny_model, **settings).train()
+    shared = Job(tmp_path / "shared", tiny_model, **settings).train(_always_share if ON_GPU else None)
     faulty = Job(tmp_path / "faulty", tiny_model, **settings, fp8=not ON_GPU)
     faulty.train(_restart_positions)
 
@@ -219,10 +219,18 @@ def _limits_tried(folder):
     return tried
 
 
+def _always_share():
+    """On a GPU a tiny model waits for launches, not for tokens, so the plan would see no gain."""
+    from tuneloft.planning import search
+
+    search.WORTH_SHARING = -1
+
+
 def _restart_positions():
     """As if a row began where its own tokens do. Attention's kernel is still right."""
     from tuneloft.worker.engine.packed import engine as packed
 
+    _always_share()
     pack = packed.pack
 
     def restarting(*arguments):

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from vision_models import MARKS, SEEING_FAMILIES, noise, seeing_network, tiny_processor
-from worker_jobs import ON_GPU, in_one_process
+from worker_jobs import ON_GPU, in_one_process, in_process
 
 from tuneloft.data.images.marks import ImageSpan
 from tuneloft.planning.prefixes import SharedRows
@@ -26,10 +26,13 @@ VARIANTS = [
 
 @pytest.mark.parametrize(("family", "changes"), VARIANTS)
 def test_passes_with_images_are_those_of_the_plain_model(family, changes, tiny_model, tmp_path):
-    found = in_one_process(_compare, family, changes, tiny_model, tmp_path)
+    needs_unsloth = ON_GPU and family == "qwen3_5"
+    compare = partial(in_process, _with_unsloth) if needs_unsloth else in_one_process
+    found = compare(_compare, family, changes, tiny_model, tmp_path)
 
     assert found["loss"] < (0.01 if ON_GPU else 1e-5)
     assert found["gradients"] < (0.1 if ON_GPU else 1e-4)
+    assert found["tiled gradients"] < (0.1 if ON_GPU else 1e-4)
     for scores in ("packed scores", "padded scores", "decoded logits", "start-up check"):
         assert found[scores] < (0.05 if ON_GPU else 1e-4), scores
     assert found["images read"] == ["a", "b", "c"]
@@ -52,6 +55,16 @@ def test_rows_share_a_prefix_only_as_far_as_their_images_are_the_same():
 
     assert sorted(SharedRows.of([ids] * 4, images=images).shared) == [0, 2, 6, 9]
     assert ids.tolist() == [1, 2, 9, 9, 9, 3, 9, 9, 4]
+
+
+def _with_unsloth(function, *arguments):
+    """The delta rule's kernels come with it."""
+    from tuneloft.worker.__main__ import configure_libraries
+
+    configure_libraries()
+    import unsloth  # noqa: F401
+
+    return function(*arguments)
 
 
 def _set_up(family, changes, tokenizer_folder, kept=None):
@@ -86,7 +99,7 @@ def _set_up(family, changes, tokenizer_folder, kept=None):
     return model, dtype, rows, [one.to(model.device) for one in inputs], opened
 
 
-def _packed_engine(model, dtype, rows, shares):
+def _packed_engine(model, dtype, rows, shares, tiled=False):
     import torch
 
     from tuneloft.worker.engine.interface import MemoryLimits, what_is_shared
@@ -96,7 +109,7 @@ def _packed_engine(model, dtype, rows, shares):
     workload = Workload([lengths], max(lengths), 4, 0.0, 1.0, 0, False, sharing, most_images=8)
     scale = partial(torch.ones, (), device=model.device)
     # Room for all but one row, so that a step takes two batches.
-    return PackedEngine(model, dtype, MemoryLimits(sum(lengths[1:]), 1), workload, scale)
+    return PackedEngine(model, dtype, MemoryLimits(sum(lengths[1:]), 1, tiled), workload, scale)
 
 
 def _compare(family, changes, tokenizer_folder, folder):
@@ -136,6 +149,8 @@ def _compare(family, changes, tokenizer_folder, folder):
         "tokens saved": sum(len(row.ids) for row in rows) - engine.computed_tokens,
         "packed scores": apart(torch.cat(engine.log_probabilities(rows)), scores),
     }
+    _packed_engine(model, dtype, rows, shares=False, tiled=True).accumulate(rows, 0, len(scores))
+    found["tiled gradients"] = apart(check.sample_gradients(model), gradients)
     # All in one batch, and then each by itself, read on from a cache.
     padded = (PaddedEngine(model, dtype, MemoryLimits(budget, 0)) for budget in (2048, 4))
     found["padded scores"] = max(apart(torch.cat(one.log_probabilities(rows)), scores) for one in padded)

@@ -16,7 +16,7 @@ from tuneloft.protocol.specs import ExportSpec, TrialSpec
 from tuneloft.recipe import Recipe
 
 SETTINGS = {"rows": swatch_rows(), "max_image_size": 64, "holdout": 0.2, "suspect_rows": 4}
-LEARNING = {"max_steps": 30, "batch_size": 8, "learning_rate": 0.02, "warmup": 0, "schedule": "constant"}
+LEARNING = {"max_steps": 45, "batch_size": 8, "learning_rate": 0.005, "warmup": 0, "schedule": "constant"}
 
 
 @pytest.fixture(scope="module")

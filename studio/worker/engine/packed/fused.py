@@ -4,6 +4,7 @@ Llama, Mistral, Qwen 2 and 3, Phi-3 and Gemma 3 differ only in the few branches 
 `check.py` compares the outcome with the model's own forward pass at the start of every run.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -15,7 +16,8 @@ from ...model.precision import uncompiled
 from ..interface import UnsuitableError
 from . import kernels
 from .gradients import AdapterCopies
-from .packing import Context
+from .images import ImageContext
+from .packing import Context, PackedContext
 from .projections import Project, Projections
 
 GATES = {"silu": kernels.silu_gate, "gelu_pytorch_tanh": kernels.gelu_gate}
@@ -47,12 +49,12 @@ class FusedDecoder:
         self._final_norm = text.norm.weight
         self._checkpointed_layers = checkpointed_layers
         kinds = {layer.rotation_kind for layer in self._layers}
-        self._rotations = {
-            kind: _rotation_table(text.rotary_emb, kind, longest, model.device) for kind in kinds
-        }
+        rotary = text.rotary_emb
+        self._rotations = {kind: _rotation_table(rotary, kind, longest, model.device) for kind in kinds}
+        self._axis_of = _axis_of_each_frequency(rotary, model.device) if _has_axes(rotary) else None
 
     def __call__(self, embedded: Tensor, context: Context, ids: Tensor | None = None) -> Tensor:
-        rotations = self.rotations_at(context.positions)
+        rotations, additions = self.rotations_in(context), self.additions_in(context)
         # Each block's update is added to the residual by the next norm, which saves a pass over memory.
         residual = embedded.to(self._residual_dtype)
         update = torch.zeros_like(residual, requires_grad=torch.is_grad_enabled())
@@ -62,10 +64,21 @@ class FusedDecoder:
                 residual, update = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 residual, update = layer(*inputs)
+            if index < len(additions):
+                update = update + additions[index]
         return self._layers[-1].add_and_norm(residual, update, self._final_norm)[1]
 
-    def rotations_at(self, positions: Tensor) -> dict[str | None, Rotation]:
-        return {kind: (cos[positions], sin[positions]) for kind, (cos, sin) in self._rotations.items()}
+    def rotations_in(self, context: Context) -> dict[str | None, Rotation]:
+        tables, images = self._rotations.items(), _images_in(context)
+        if images is None or images.axes is None or self._axis_of is None:
+            return {kind: (cos[context.positions], sin[context.positions]) for kind, (cos, sin) in tables}
+        positions = images.axes[self._axis_of].T[:, None].contiguous()
+        return {kind: (cos.gather(0, positions), sin.gather(0, positions)) for kind, (cos, sin) in tables}
+
+    def additions_in(self, context: Context) -> Sequence[Tensor]:
+        """To the outputs of the first layers, from a vision tower's deeper features."""
+        images = _images_in(context)
+        return (images and images.additions) or ()
 
 
 class FusedLayer:
@@ -160,9 +173,27 @@ class FusedLayer:
         return x if weight is None else self._run(kernels.norm, x, weight, *self._norm_style, dtype)
 
 
+def _images_in(context: Context) -> ImageContext | None:
+    return context.images if isinstance(context, PackedContext) else None
+
+
+def _has_axes(rotary: Any) -> bool:
+    return hasattr(rotary, "mrope_section")
+
+
+def _axis_of_each_frequency(rotary: Any, device: torch.device) -> Tensor:
+    """Time, height or width: the one along which a step turns it, in the model's own module."""
+    one_step = torch.eye(3, dtype=torch.int64, device=device)[:, None]
+    with uncompiled():
+        _, sin = rotary(torch.zeros(1, device=device), one_step)
+    axes: Tensor = sin[0, :, : sin.shape[-1] // 2].argmax(0)
+    return axes
+
+
 def _rotation_table(rotary: Any, kind: str | None, longest: int, device: torch.device) -> Rotation:
     """Cosines and sines by position, from the model's own module, so that any rope scaling carries over."""
     positions = torch.arange(longest, device=device)[None]
+    positions = positions.expand(3, 1, -1) if _has_axes(rotary) else positions
     with uncompiled():
         cos, sin = rotary(torch.zeros(1, device=device), positions, *([kind] if kind else []))
     half = cos.shape[-1] // 2

@@ -27,13 +27,16 @@ class TiledDecoder(FusedDecoder):
 
     def __call__(self, embedded: Tensor, context: Context, ids: Tensor | None = None) -> Tensor:
         assert isinstance(context, PackedContext)
-        rotations, hidden = self.rotations_at(context.positions), embedded.to(self._residual_dtype)
+        rotations, hidden = self.rotations_in(context), embedded.to(self._residual_dtype)
+        additions = self.additions_in(context)
         for index, layer in enumerate(self._layers):
             one = _LayerPass(layer, rotations[layer.rotation_kind], context)
             if torch.is_grad_enabled():
                 hidden = _Recomputed.apply(hidden, one, index < self.offloaded_layers)  # type: ignore[no-untyped-call]
             else:
                 hidden = one.forward(hidden)
+            if index < len(additions):
+                hidden = hidden + additions[index]
         return self._layers[-1].norm(hidden, self._final_norm)
 
 
