@@ -1,10 +1,12 @@
+import gc
 import os
-import subprocess
-import sys
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
-from tiny_models import SMOL
+from tiny_models import SMOL, make_model
+from worker_jobs import in_process
 
 from tuneloft.models.snapshots import download_weights, find_model
 
@@ -21,6 +23,24 @@ os.environ["TUNELOFT_WAITING_WORKERS"] = "0"
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_configure(config):
+    # Killed and forked processes leave their temporary files behind.
+    if not hasattr(config, "workerinput"):
+        scratch = os.environ["TMPDIR"] = tempfile.mkdtemp(prefix="tests-")
+        config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """All that the imports make stays, so it is never searched for garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -43,11 +63,11 @@ def smol():
 
 
 @pytest.fixture(scope="session")
-def tiny_model(smol, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny-llama")
-    # In a process of its own, so that Unsloth can still be the first to import transformers in this one.
-    script = "import sys, tiny_models; tiny_models.make_model(*sys.argv[1:])"
-    subprocess.run(
-        [sys.executable, "-c", script, folder, smol], cwd=Path(__file__).with_name("support"), check=True
-    )
-    return folder
+def whole_vocabulary_model(smol, tmp_path_factory):
+    return in_process(make_model, tmp_path_factory.mktemp("tiny-llama"), smol)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(whole_vocabulary_model):
+    """`tests/worker` has a quicker one under this name."""
+    return whole_vocabulary_model

@@ -1,12 +1,19 @@
 """The config of a tiny model of each family. Each name is transformers' model type."""
 
+import os
+from copy import deepcopy
+
+# SmolLM2's.
+WHOLE_VOCABULARY = 49152
+# With all of that, the head is most of a tiny model's work on a CPU.
+SMALL_VOCABULARY = WHOLE_VOCABULARY if os.environ.get("TEST_ON_GPU") else 4096
 SIZES = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "vocab_size": 49152,
+    "vocab_size": WHOLE_VOCABULARY,
     "max_position_embeddings": 4096,
     "bos_token_id": 1,
     "eos_token_id": 2,
@@ -107,13 +114,18 @@ FAMILIES = {
 }
 
 
-def tiny_config(family, **changes):
-    from copy import deepcopy
+def with_vocabulary(settings, size):
+    """A deep copy, since transformers writes into the dictionaries that it is given."""
+    settings = deepcopy(settings)
+    text = settings.get("text_config", settings)
+    text |= {name: size for name in text if name.startswith("vocab_size")}
+    return settings
 
+
+def tiny_config(family, vocabulary=SMALL_VOCABULARY, **changes):
     from transformers import AutoConfig
 
-    # transformers writes into the dictionaries that it is given.
-    return AutoConfig.for_model(family, **deepcopy({**FAMILIES[family], **changes}))
+    return AutoConfig.for_model(family, **with_vocabulary(FAMILIES[family] | changes, vocabulary))
 
 
 def tiny_network(family, dtype, **changes):

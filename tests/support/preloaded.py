@@ -10,6 +10,8 @@ MODULES = [
     "tuneloft.worker.jobs.prepare",
     "tuneloft.worker.train.sft",
     "tuneloft.worker.verdict.in_training",
+    "peft.utils.transformers_weight_conversion",
+    "transformers.models.llama.modeling_llama",
 ]
 
 gc.disable()

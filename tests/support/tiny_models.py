@@ -1,11 +1,11 @@
 """Tiny random models of each family, stored as its real checkpoints are, with a real tokenizer."""
 
 import json
+import shutil
 from contextlib import contextmanager
-from copy import deepcopy
 from pathlib import Path
 
-from families import FAMILIES, QWEN_VISION, SIZES, VISION, tiny_network
+from families import FAMILIES, QWEN_VISION, SIZES, VISION, tiny_network, with_vocabulary
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Tokens of SmolLM2's that no test's rows hold.
@@ -35,13 +35,14 @@ def make_model(folder, tokenizer_folder, family="llama", stored=None, **changes)
     import torch
     from transformers import AutoTokenizer
 
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
     if family in OTHERS:
-        network = _other_network(family, **changes)
+        network = _other_network(family, len(tokenizer), **changes)
     else:
-        network = tiny_network(family, torch.bfloat16, **changes)
+        network = tiny_network(family, torch.bfloat16, vocabulary=len(tokenizer), **changes)
     # transformers would store Qwen3.5's experts one by one, and its publisher stacks them.
     network.save_pretrained(folder, save_original_format=not family.startswith("qwen3_5"))
-    AutoTokenizer.from_pretrained(tokenizer_folder).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     if "vision_config" in (FAMILIES | OTHERS)[family]:
         _add_processor(folder, family)
     if stored := stored or ("mxfp4" if family == "gpt_oss" else None):
@@ -49,13 +50,27 @@ def make_model(folder, tokenizer_folder, family="llama", stored=None, **changes)
     return folder
 
 
-def _other_network(family, **changes):
+def shrink_tokenizer(folder, source, size, text):
+    """Keeps the commonest tokens, and all pieces of `text`, which is thus split as before."""
+    spec = json.loads((source / "tokenizer.json").read_bytes())
+    ids, spelt = spec["model"]["vocab"], text.replace(" ", "Ġ")
+    kept = sorted(sorted(ids, key=lambda token: (token not in spelt, ids[token]))[:size], key=ids.get)
+    ids = spec["model"]["vocab"] = {token: id for id, token in enumerate(kept)}
+    pairs = (merge.split() for merge in spec["model"]["merges"])
+    spec["model"]["merges"] = [pair for pair in pairs if {*pair, "".join(pair)} <= ids.keys()]
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json"):
+        shutil.copyfile(source / name, folder / name)
+    return folder
+
+
+def _other_network(family, vocabulary, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
     kind = AutoModelForImageTextToText if "vision_config" in OTHERS[family] else AutoModelForCausalLM
-    config = AutoConfig.for_model(family, **deepcopy(OTHERS[family] | changes))
+    config = AutoConfig.for_model(family, **with_vocabulary(OTHERS[family] | changes, vocabulary))
     return kind.from_config(config, dtype=torch.bfloat16)
 
 

@@ -4,10 +4,19 @@ import base64
 import io
 from copy import deepcopy
 
-from families import DELTA_RULE, FAMILIES, GEMMA_4, GEMMA_4_VISION, QWEN_VISION, SIZES, VISION, vary_constants
+from families import (
+    DELTA_RULE,
+    FAMILIES,
+    GEMMA_4,
+    GEMMA_4_VISION,
+    QWEN_VISION,
+    SIZES,
+    VISION,
+    vary_constants,
+    with_vocabulary,
+)
 
-# SmolLM2's, and room for the marks.
-VOCABULARY = SIZES["vocab_size"] + 64
+ROOM_FOR_MARKS = 64
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }}\n"
     "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
@@ -68,7 +77,7 @@ CONFIGS = {
         "mm_tokens_per_image": 16,
     },
     "gemma4": {
-        "text_config": {**GEMMA_4, "vocab_size_per_layer_input": VOCABULARY},
+        "text_config": GEMMA_4,
         "vision_config": {**GEMMA_4_VISION, "patch_size": 4, "position_embedding_size": 640},
         "audio_config": None,
     },
@@ -91,8 +100,8 @@ def seeing_network(family, tokenizer, dtype="bfloat16", **text_changes):
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
 
-    settings = deepcopy(CONFIGS[family])
-    settings["text_config"] |= {"vocab_size": VOCABULARY, **text_changes}
+    settings = with_vocabulary(CONFIGS[family], tokenizer.vocab_size + ROOM_FOR_MARKS)
+    settings["text_config"] |= text_changes
     settings["vision_config"]["initializer_range"] = 0.1
     settings |= {key: tokenizer.convert_tokens_to_ids(token) for key, token in _named_tokens(family).items()}
     torch.manual_seed(0)

@@ -38,8 +38,8 @@ def assert_same_training(job, other):
     ],
     ids=str,
 )
-def test_the_tuned_path_trains_as_the_stock_path_does(tmp_path, smol, family, settings):
-    tuned = Job(tmp_path / "tuned", smol, family, **settings).train()
+def test_the_tuned_path_trains_as_the_stock_path_does(tmp_path, small_tokenizer, family, settings):
+    tuned = Job(tmp_path / "tuned", small_tokenizer, family, **settings).train()
     stock = Job(tmp_path / "stock", tuned.model, engine="stock", token_budget=200, **settings).train()
 
     assert (tuned.ending, stock.ending) == ("finished", "finished")
@@ -50,8 +50,8 @@ def test_the_tuned_path_trains_as_the_stock_path_does(tmp_path, smol, family, se
 
 @gpu_only
 @pytest.mark.parametrize("settings", [{"method": "qlora", "compile": True}, {"method": "full"}], ids=str)
-def test_gemma_trains_and_is_used_in_fp16_although_it_overflows(tmp_path, smol, settings):
-    model = in_process(make_loud_gemma, tmp_path / "model", smol, shared="plain")
+def test_gemma_trains_and_is_used_in_fp16_although_it_overflows(tmp_path, small_tokenizer, settings):
+    model = in_process(make_loud_gemma, tmp_path / "model", small_tokenizer, shared="plain")
     settings = {**settings, "learning_rate": 2e-4, "max_steps": 10}
     wide = Job(tmp_path / "bf16", model, **settings).train()
     job = Job(tmp_path / "fp16", model, precision="fp16", verdict_answers=2, **settings)
@@ -100,8 +100,8 @@ def test_a_wrong_tuned_path_is_caught_and_the_run_says_why_it_is_stock(
 @pytest.mark.parametrize(
     ("precision", "engine"), [(None, "tuned"), pytest.param("fp16", "stock", marks=gpu_only)]
 )
-def test_a_mixture_of_experts_trains_in_four_bits(tmp_path, smol, precision, engine):
-    job = Job(tmp_path, smol, "gemma4_text", method="qlora", precision=precision)
+def test_a_mixture_of_experts_trains_in_four_bits(tmp_path, small_tokenizer, precision, engine):
+    job = Job(tmp_path, small_tokenizer, "gemma4_text", method="qlora", precision=precision)
     job.train(worker_jobs.in_a_process_of_its_own if precision else None)
 
     assert job.curve()[-1] < job.curve()[0]
@@ -111,8 +111,8 @@ def test_a_mixture_of_experts_trains_in_four_bits(tmp_path, smol, precision, eng
 
 
 @pytest.mark.slow
-def test_a_model_stored_in_mxfp4_trains_and_exports_its_adapter(tmp_path, smol):
-    job = Job(tmp_path, smol, "gpt_oss").train()
+def test_a_model_stored_in_mxfp4_trains_and_exports_its_adapter(tmp_path, small_tokenizer):
+    job = Job(tmp_path, small_tokenizer, "gpt_oss").train()
 
     assert job.curve()[-1] < job.curve()[0]
     assert job.prepared.exports == ["adapter", "merged", "gguf"]

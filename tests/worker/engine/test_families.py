@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from families import FAMILIES, SIZES, tiny_config, tiny_network
+from families import FAMILIES, SIZES, SMALL_VOCABULARY, tiny_config, tiny_network, with_vocabulary
 from worker_jobs import ON_GPU, in_process
 
 from tuneloft.models.packing import obstacle_to_packing
@@ -154,7 +154,7 @@ def _trainable_model(family, trained, dtype):
 
     if family in STRANGERS:
         torch.manual_seed(0)
-        config = AutoConfig.for_model(family, **{**SIZES, **STRANGERS[family]})
+        config = AutoConfig.for_model(family, **with_vocabulary(SIZES | STRANGERS[family], SMALL_VOCABULARY))
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     else:
         model = tiny_network(family, dtype)

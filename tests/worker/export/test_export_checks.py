@@ -24,8 +24,8 @@ from tuneloft.protocol.specs import ExportSpec
     ],
     ids=str,
 )
-def test_adapters_and_merged_models_pass_their_checks(tmp_path, smol, family, settings):
-    job = Job(tmp_path, smol, family, max_steps=8, **settings).train()
+def test_adapters_and_merged_models_pass_their_checks(tmp_path, small_tokenizer, family, settings):
+    job = Job(tmp_path, small_tokenizer, family, max_steps=8, **settings).train()
 
     # GGUF has tests of its own.
     formats = [format for format in job.prepared.exports if format != "gguf"]

@@ -25,11 +25,13 @@ SYSTEM = 'Count """aloud""" \\ {"as": "JSON"}} -}}\nPARAMETER stop "1"'
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, tiny_model):
+def trained(tmp_path_factory, whole_vocabulary_model):
     llama_cpp_folder()
     settings = {"special_tokens": ["<n>"], "system": SYSTEM, "prompt": "{prompt}", "answer": "{completion}"}
     quick = {"verdict_answers": 0, "sample_answers": 0, "checkpoint_steps": 6, "keep_checkpoints": 2}
-    job = Job(tmp_path_factory.mktemp("gguf"), tiny_model, max_steps=8, **settings, **quick).train()
+    job = Job(
+        tmp_path_factory.mktemp("gguf"), whole_vocabulary_model, max_steps=8, **settings, **quick
+    ).train()
     assert job.ending == "finished"
     return job
 

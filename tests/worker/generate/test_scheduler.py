@@ -1,7 +1,7 @@
 """Requests that join, leave and wait get the answers that they would get alone."""
 
 import pytest
-from families import tiny_network
+from families import SMALL_VOCABULARY, tiny_network
 from worker_jobs import ON_GPU, in_process
 
 PROMPTS = [[5, 900, 31], list(range(100, 137)), [44], list(range(100, 137)), list(range(200, 232)), [7, 8]]
@@ -287,7 +287,7 @@ def _refusals():
     scheduler.submit(GenerationRequest([1], 2))
     for request, reason in [
         (GenerationRequest([], 1), "prompt is empty"),
-        (GenerationRequest([49152], 1), "no token 49152"),
+        (GenerationRequest([SMALL_VOCABULARY], 1), f"no token {SMALL_VOCABULARY}"),
         (GenerationRequest([1], 1, Sampling(logit_bias={-1: 1.0})), "no token -1"),
         (GenerationRequest([1], 4096), "context of 4,096"),
         (GenerationRequest([1], 1, top_logprobs=21), "0 to 20"),

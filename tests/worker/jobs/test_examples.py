@@ -30,7 +30,7 @@ ROWS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PRESETS)
-def test_an_example_takes_a_step(tmp_path, smol, tiny_model, name):
+def test_an_example_takes_a_step(tmp_path, small_tokenizer, tiny_model, name):
     recipe = PRESETS[name].recipe
     if sample := find_sample(recipe.dataset):
         if sample.rewards and (problem := sandbox_problem()):
@@ -46,7 +46,7 @@ def test_an_example_takes_a_step(tmp_path, smol, tiny_model, name):
     if not ON_GPU:
         settings["precision"] = None
     family = FAMILIES[recipe.model.partition("/")[0]]
-    model = (tiny_model, None) if family == "llama" else (smol, family)
+    model = (tiny_model, None) if family == "llama" else (small_tokenizer, family)
 
     job = Job(tmp_path, *model, rows=rows, **settings).train()
 

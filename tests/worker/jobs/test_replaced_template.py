@@ -17,8 +17,8 @@ SETTINGS = {"chat_template": "gemma3", "max_steps": 2}
 
 
 @pytest.fixture(scope="module")
-def job(tiny_model, tmp_path_factory):
-    return Job(tmp_path_factory.mktemp("run"), tiny_model, **SETTINGS).train()
+def job(whole_vocabulary_model, tmp_path_factory):
+    return Job(tmp_path_factory.mktemp("run"), whole_vocabulary_model, **SETTINGS).train()
 
 
 def prompt_and_stop(folder):
@@ -63,8 +63,8 @@ def test_chat_and_scoring_use_it(job, tmp_path):
     assert template.read_text() == Manifest.load(job.folder.result).chat_template
 
 
-def test_a_further_run_keeps_it(job, tiny_model, tmp_path):
-    further = Job(tmp_path, tiny_model, start=job, **SETTINGS).train()
+def test_a_further_run_keeps_it(job, whole_vocabulary_model, tmp_path):
+    further = Job(tmp_path, whole_vocabulary_model, start=job, **SETTINGS).train()
     assert further.ending == "finished"
     first, second = (Manifest.load(one.folder.result) for one in (job, further))
     assert (second.chat_template, second.token_ids) == (first.chat_template, first.token_ids)

@@ -7,7 +7,7 @@ from functools import partial
 from unittest.mock import patch
 
 import pytest
-from families import FAMILIES, SIZES
+from families import FAMILIES, SIZES, SMALL_VOCABULARY
 from safetensors import safe_open
 from tiny_models import make_model
 from worker_jobs import CLOSE, ON_GPU, Job, evaluate, in_one_process, in_process
@@ -56,21 +56,23 @@ SLOW_CASES = {
 }
 
 
-def train(folder, smol, case):
+def train(folder, small_tokenizer, case):
     family, storage, settings, as_on_a_gpu = (CASES | SLOW_CASES)[case]
-    model = in_process(partial(make_model, folder / "model", smol, family, **storage), shared="plain")
+    model = in_process(
+        partial(make_model, folder / "model", small_tokenizer, family, **storage), shared="plain"
+    )
     job = Job(folder, model, **{"holdout": 0, "lora_alpha": 32, "max_steps": 2, **settings})
     with nullcontext() if ON_GPU else as_on_a_gpu():
         return job.train()
 
 
 @pytest.fixture(scope="module")
-def trained(smol, tmp_path_factory):
+def trained(small_tokenizer, tmp_path_factory):
     jobs = {}
 
     def job_for(case):
         if case not in jobs:
-            jobs[case] = in_one_process(train, tmp_path_factory.mktemp("run"), smol, case)
+            jobs[case] = in_one_process(train, tmp_path_factory.mktemp("run"), small_tokenizer, case)
         assert jobs[case].ending == "finished"
         return jobs[case]
 
@@ -180,7 +182,7 @@ def check_from_the_disk(job, out):
 
     writing.write_export(job.folder.result, job.model, "merged", out, lambda *_: None)
     # The share that it takes holds the embedding and, in its turn, the head, but not the layers too.
-    two_tables = 2 * 4 * SIZES["vocab_size"] * SIZES["hidden_size"]
+    two_tables = 2 * 4 * SMALL_VOCABULARY * SIZES["hidden_size"]
     little_ram = verifying.cpu().model_copy(update={"free_bytes": (two_tables + 1000) / verifying.RAM_SHARE})
     with patch.object(verifying, "cpu", return_value=little_ram):
         return verifying.check(job.folder.result, job.model, out, beside_a_job=False)
@@ -252,7 +254,7 @@ def routing_gaps(family):
 
     gaps, row = [], TokenRow(np.arange(40), np.ones(40, bool))
     for dtype in (torch.bfloat16, torch.float32):
-        model = tiny_network(family, dtype, vocab_size=512)
+        model = tiny_network(family, dtype, vocabulary=512)
         [probe] = probes.make_probes(model, dtype, [row])
         gaps.append(probes.routing_gap(model, dtype, [probe]))
     return *gaps, probes.measure(model, dtype, probe) == probe.base

@@ -121,9 +121,11 @@ def test_grpo_with_a_kl_term_and_reused_samples_is_the_same_on_either_path_and_r
     ],
     ids=["dpo-qwen3_5_moe", "dpo-gemma4", "grpo-qwen3_5", "grpo-gpt_oss"],
 )
-def test_today_s_families_learn_from_pairs_and_rewards_on_either_path(tmp_path, smol, family, settings):
+def test_today_s_families_learn_from_pairs_and_rewards_on_either_path(
+    tmp_path, small_tokenizer, family, settings
+):
     settings = {**settings, "max_steps": 2, "learning_rate": 0.001, "holdout": 0}
-    tuned = Job(tmp_path / "tuned", smol, family, **settings).train()
+    tuned = Job(tmp_path / "tuned", small_tokenizer, family, **settings).train()
 
     assert (tuned.ending, tuned.engine["name"]) == ("finished", "tuned"), tuned.engine
     assert "Tuned decoding is not used" not in tuned.notes

@@ -37,8 +37,8 @@ def test_a_stopped_run_resumes_on_the_same_curve(tmp_path, tiny_model, settings)
 
 
 @pytest.mark.slow
-def test_adapters_on_experts_resume_on_the_same_curve(tmp_path, smol):
-    straight = Job(tmp_path / "straight", smol, "qwen3_moe", train_experts=True).train()
+def test_adapters_on_experts_resume_on_the_same_curve(tmp_path, small_tokenizer):
+    straight = Job(tmp_path / "straight", small_tokenizer, "qwen3_moe", train_experts=True).train()
     job = Job(tmp_path / "stopped", straight.model, train_experts=True).train(worker_jobs.stop_at_step_2)
     assert job.ending == "stopped"
 
@@ -66,9 +66,9 @@ def test_running_out_of_memory_changes_no_loss(tmp_path, tiny_model, undisturbed
 
 
 @gpu_only
-def test_a_card_with_less_memory_than_was_planned_for_changes_no_loss(tmp_path, smol):
+def test_a_card_with_less_memory_than_was_planned_for_changes_no_loss(tmp_path, small_tokenizer):
     wide = partial(make_model, intermediate_size=2**15, initializer_range=0.02)
-    model = in_process(wide, tmp_path / "model", smol, shared="plain")
+    model = in_process(wide, tmp_path / "model", small_tokenizer, shared="plain")
     rows = [{"prompt": f"Count to {n}.", "completion": str(list(range(n)))} for n in range(40, 88)]
     settings = {"rows": rows, "batch_size": 16, "token_budget": 4096, "learning_rate": 0.001}
     roomy = Job(tmp_path / "roomy", model, **settings).train()

@@ -20,8 +20,8 @@ def suspects(job):
     return Suspects.model_validate_json((job.folder.path / SUSPECTS).read_bytes())
 
 
-def test_a_wrong_row_comes_first_with_its_loss_and_its_conflict(tmp_path, tiny_model):
-    job = Job(tmp_path, tiny_model, rows=ROWS, method="full", max_steps=17, holdout=0).train()
+def test_a_wrong_row_comes_first_with_its_loss_and_its_conflict(tmp_path, whole_vocabulary_model):
+    job = Job(tmp_path, whole_vocabulary_model, rows=ROWS, method="full", max_steps=17, holdout=0).train()
     found = suspects(job)
     first = found.unlikely[0]
 

@@ -20,8 +20,8 @@ LEARNING = {"max_steps": 45, "batch_size": 8, "learning_rate": 0.005, "warmup": 
 
 
 @pytest.fixture(scope="module")
-def model(tiny_model, tmp_path_factory):
-    return in_one_process(_write_model, tmp_path_factory.mktemp("sees"), tiny_model)
+def model(smol, tmp_path_factory):
+    return in_one_process(_write_model, tmp_path_factory.mktemp("sees"), smol)
 
 
 def _write_model(folder, tokenizer_folder):
