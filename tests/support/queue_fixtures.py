@@ -1,7 +1,9 @@
 """A store, a queue and a studio whose workers are stand-ins."""
 
+import shutil
 import time
 
+import fork_server
 import pytest
 import stand_ins
 import yaml
@@ -17,9 +19,32 @@ from tuneloft.store.database import Store
 from tuneloft.store.tables import Dataset, Status
 
 
+@pytest.fixture(scope="session", autouse=True)
+def forked_stand_ins():
+    with fork_server.serving() as address, pytest.MonkeyPatch.context() as patch:
+        patch.setenv(fork_server.VARIABLE, address)
+        yield
+
+
+@pytest.fixture(scope="session")
+def make_home(tmp_path_factory):
+    """Gives a folder a copy of an empty database, which is quicker than migrating one."""
+    first = tmp_path_factory.mktemp("migrated")
+    store = Store(Home(first, first / "jobs"))
+    # Closing moves the log of changes into the file.
+    store.engine.dispose()
+
+    def make(folder):
+        (folder / "jobs").mkdir(parents=True)
+        shutil.copy(store.home.database, folder)
+        return folder
+
+    return make
+
+
 @pytest.fixture
-def store(tmp_path):
-    (tmp_path / "home" / "jobs").mkdir(parents=True)
+def store(tmp_path, make_home):
+    make_home(tmp_path / "home")
     yield Store(Home(tmp_path / "home", tmp_path / "home" / "jobs"))
     end_workers(tmp_path / "home")
 
@@ -107,9 +132,9 @@ def recipe(queue, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def stand_in_studio(tmp_path_factory):
+def stand_in_studio(tmp_path_factory, make_home):
     """A real server with stand-in workers. Tests that share it leave no job at work."""
-    with StudioProcess(tmp_path_factory.mktemp("studio"), command=stand_ins.COMMAND) as studio:
+    with StudioProcess(make_home(tmp_path_factory.mktemp("studio")), command=stand_ins.COMMAND) as studio:
         files = {"file": ("doubles.csv", stand_ins.ROWS)}
         studio.dataset = studio.client.post("/api/datasets", files=files).raise_for_status().json()["id"]
         yield studio

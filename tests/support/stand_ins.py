@@ -8,7 +8,7 @@ from tuneloft.cli.program import main
 from tuneloft.queue import launcher
 from tuneloft.queue.clusters import attendant
 
-WORKER = (sys.executable, "-I", str(Path(__file__).with_name("stand_in_worker.py")))
+WORKER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("fork_client.py")))
 COMMAND = [sys.executable, __file__]
 ROWS = "question,answer\n" + "".join(f"What is {n} doubled?,{2 * n}\n" for n in range(40))
 

@@ -1,10 +1,12 @@
 import shutil
+from pathlib import Path
 
 import pytest
 from browsing import STAND_INS
 from playwright.sync_api import expect, sync_playwright
 from studio_process import StudioProcess
 
+CHROMIUM = Path(__file__).with_name("lean-chromium") if shutil.which("chromium") else None
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 PATIENCE_MS = 60_000
 # The wizard searches and plans as it is used, and no test may depend on the Hub.
@@ -15,19 +17,20 @@ OFFLINE = {"HF_HUB_OFFLINE": "1"}
 def browser():
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
 
 
 @pytest.fixture(scope="module")
-def studio(tmp_path_factory):
-    with StudioProcess(tmp_path_factory.mktemp("home"), environment=OFFLINE) as studio:
+def studio(tmp_path_factory, make_home):
+    with StudioProcess(make_home(tmp_path_factory.mktemp("home")), environment=OFFLINE) as studio:
         yield studio
 
 
 @pytest.fixture(scope="module")
-def scripted_studio(tmp_path_factory):
+def scripted_studio(tmp_path_factory, make_home):
     """Its workers compute nothing, and do what a JSON script in the recipe's `system` field says."""
-    with StudioProcess(tmp_path_factory.mktemp("home"), command=STAND_INS, environment=OFFLINE) as studio:
+    home = make_home(tmp_path_factory.mktemp("home"))
+    with StudioProcess(home, command=STAND_INS, environment=OFFLINE) as studio:
         yield studio
 
 

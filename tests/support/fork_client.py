@@ -1,0 +1,30 @@
+"""The process that the studio takes for a stand-in worker. A fork of `fork_server.py` does its work.
+
+Without a server it becomes the worker itself. It starts hundreds of times, so it imports next to nothing.
+"""
+
+import _signal
+import _socket
+import marshal
+import os
+import sys
+
+address = os.environ.get("TEST_FORK_SERVER")
+if not address:
+    worker = __file__.removesuffix("fork_client.py") + "stand_in_worker.py"
+    os.execv(sys.executable, [sys.executable, "-I", worker, *sys.argv[1:]])
+
+connection = _socket.socket(_socket.AF_UNIX)
+connection.connect(address)
+lifeline, _held = os.pipe()
+descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in (0, 1, 2, lifeline))
+connection.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
+connection.sendall(marshal.dumps((sys.argv[1:], dict(os.environ))))
+connection.shutdown(_socket.SHUT_WR)
+fork = int(connection.recv(32))
+
+for request in (_signal.SIGTERM, _signal.SIGINT, _signal.SIGUSR1):
+    _signal.signal(request, lambda number, _: os.kill(fork, number))
+# Nothing more comes, so this returns when the fork has gone.
+connection.recv(1)
+os._exit(0)
