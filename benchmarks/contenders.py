@@ -172,6 +172,10 @@ class Contender:
     def running(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def paused(self) -> bool:
+        return self._paused_at is not None
+
     def pause(self, paused: bool = True) -> None:
         self._signal(signal.SIGSTOP if paused else signal.SIGCONT)
         self._began = time.perf_counter() - self.seconds

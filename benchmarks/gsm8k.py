@@ -4,14 +4,15 @@
 
 To choose settings, give --tune: the test file is then not read, and 500 training rows stand in for it.
 Given a WORK that has its run already, it only scores: so the best of several can then take the test.
-An answer is right *in the layout* if its <answer> block is the number alone, and right *anyhow* if the
-number that it ends on is. What the first gains beyond the second is only format.
+An answer is *right* if it ends on the right number. The gain that is left when that number may stand
+anywhere in the answer is not one of format.
 """
 
 import argparse
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,6 @@ from typing import Any
 
 import yaml
 
-from tuneloft.grading.answers import final_answer, reference_answer
 from tuneloft.grading.intervals import compare
 from tuneloft.grading.measures import final_number
 from tuneloft.protocol.verdict import AnsweredRow, Comparison, answered_rows
@@ -27,15 +27,15 @@ from tuneloft.protocol.verdict import AnsweredRow, Comparison, answered_rows
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "gsm8k-qwen.yaml"
 TUNING_ROWS = 500
 RUN = "gsm8k"
+NUMBER = re.compile(r"\d[\d,]*(?:\.\d+)?")
 
 
 def tuneloft(*arguments: str) -> Any:
     return json.loads(subprocess.check_output([sys.executable, "-m", "tuneloft", *arguments, "--json"]))
 
 
-def in_the_layout(answer: str, reference: str) -> float:
-    number = reference_answer(reference).replace(",", "")
-    return float("</answer>" in answer and final_answer(answer).replace(",", "") == number)
+def anywhere(answer: str, reference: str) -> float:
+    return max(final_number(part, reference) for part in [answer, *NUMBER.findall(answer)])
 
 
 def report(rows: list[AnsweredRow]) -> None:
@@ -51,10 +51,10 @@ def report(rows: list[AnsweredRow]) -> None:
         return found
 
     print(f"{len(rows):,} questions, answered greedily.")
-    strict, lenient = measured("Right in the layout", in_the_layout), measured("Right anyhow", final_number)
+    strict, lenient = measured("Right", final_number), measured("The right number anywhere", anywhere)
     if (gain := strict.tuned - strict.base) > 0:
         share = min(1, max(0, 1 - (lenient.tuned - lenient.base) / gain))
-        print(f"{share:.0%} of the gain in the layout is only format.")
+        print(f"{share:.0%} of the gain is only format.")
     before, after = (sum(not getattr(row, side).stopped for row in rows) for side in ("base", "tuned"))
     print(f"Cut off at the length limit: {before:,} answers before, and {after:,} after.")
 

@@ -9,6 +9,7 @@ import argparse
 import json
 import time
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 from contenders import Bench, Contender, Peer
@@ -42,9 +43,22 @@ def write_photos(folder: Path, count: int) -> None:
             print(json.dumps(row), file=rows)
 
 
-def race(contender: Contender, steps: int) -> float | None:
-    """Prints its line, and gives the seconds that it trained for."""
-    contender.start()
+def wait_to_load(contenders: list[Contender]) -> None:
+    """All import their libraries side by side, and are then paused."""
+    for contender in contenders:
+        contender.start()
+    starting = list(contenders)
+    while starting := [one for one in starting if one.running and not one.paused]:
+        for contender in starting:
+            contender.metrics()
+            if "Loading" in contender.reached:
+                contender.pause()
+        time.sleep(0.01)
+
+
+def race(contender: Contender, steps: int) -> tuple[float, float] | None:
+    """Prints its line. Gives the seconds that it trained for, and those of its median step."""
+    contender.pause(False)
     while contender.running and len(contender.metrics()) < steps:
         time.sleep(0.05)
     metrics, ended = contender.metrics(), contender.seconds
@@ -52,18 +66,19 @@ def race(contender: Contender, steps: int) -> float | None:
     if len(metrics) < steps:
         print(f"{contender.name} failed: {contender.failure()}", flush=True)
         return None
-    seconds = ended - contender.reached.get("Reading", contender.reached["Loading"])
-    last_epoch = sum(metric["seconds"] for metric in metrics[steps // EPOCHS :])
+    began = contender.reached.get("Reading", contender.reached["Loading"])
+    seconds = ended - began
+    step = median(metric["seconds"] for metric in metrics)
     peak = max(metric.get("memory_bytes") or 0 for metric in metrics)
     planned = "" if contender.peer else f", planned {contender.predicted_peak() / GIB:.1f} GB"
     print(
         f"{contender.name}: {seconds:.1f} s of {ended:.1f} s since the command, "
-        f"last epoch {last_epoch:.1f} s, "
+        f"step 1 after {contender.reached['Step 1'] - began:.1f} s, median step {step:.3f} s, "
         f"{sum(metric['tokens'] for metric in metrics):,} tokens, last loss {metrics[-1]['loss']:.3f}, "
         f"peak {peak / GIB:.1f} GB{planned}",
         flush=True,
     )
-    return seconds
+    return seconds, step
 
 
 def main() -> None:
@@ -84,11 +99,17 @@ def main() -> None:
     steps, side = EPOCHS * photos // BATCH_SIZE, 64 if arguments.tiny else 512
     recipe = bench.recipe(shape, batch_size=BATCH_SIZE, max_steps=steps, max_image_size=side, suspect_rows=0)
 
-    ours = race(Contender(bench, "Tuneloft", recipe), steps)
-    peers = (Contender(bench, f"Unsloth, {n} rows at once", recipe, PEERS[n]) for n in arguments.peers)
-    theirs = [seconds for peer in peers if (seconds := race(peer, steps))]
-    if ours and theirs:
-        print(f"Tuneloft is {min(theirs) / ours:.2f} times as fast as the fastest of these.")
+    contenders = [Contender(bench, "Tuneloft", recipe)]
+    contenders += [Contender(bench, f"Unsloth, {n} rows at once", recipe, PEERS[n]) for n in arguments.peers]
+    try:
+        wait_to_load(contenders)
+        ours, *peers = (race(contender, steps) for contender in contenders)
+    finally:  # Ctrl-C must not leave paused processes behind.
+        for contender in contenders:
+            contender.kill()
+    if ours and any(peers):
+        whole, step = map(min, zip(*filter(None, peers), strict=True))
+        print(f"Tuneloft is {whole / ours[0]:.2f}x the fastest in all, and {step / ours[1]:.2f}x in a step.")
 
 
 if __name__ == "__main__":
