@@ -11,8 +11,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from multiprocessing import get_context
 from os import environ
 from secrets import token_hex
 from statistics import median
@@ -23,35 +25,48 @@ from transformers import GenerationConfig
 ROUNDS = 3
 
 
-def seconds_for(client: openai.OpenAI, model: str, callers: int, tokens: int, stops: list[int]) -> float:
-    def ask(number: int) -> None:
-        stream = client.chat.completions.create(
-            model=f"base:{model}",
-            messages=[{"role": "user", "content": f"Write a story about {number + 2} lighthouse keepers."}],
-            max_tokens=tokens,
-            seed=number,
-            logit_bias={str(stop): -100 for stop in stops},
-            stream=True,
-            stream_options={"include_usage": True},
-        )
-        *_, last = stream
-        assert last.usage and last.usage.completion_tokens == tokens
-
-    started = time.perf_counter()
-    with ThreadPoolExecutor(callers) as pool:
-        list(pool.map(ask, range(callers)))
-    return time.perf_counter() - started
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    token: str
 
 
-def measure(client: openai.OpenAI, model: str, callers: int, tokens: int) -> None:
+@cache
+def client_of(endpoint: Endpoint) -> openai.OpenAI:
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=endpoint.url, api_key=endpoint.token, http_client=direct)
+
+
+def ask(endpoint: Endpoint, model: str, stops: list[int], tokens: int, number: int) -> None:
+    stream = client_of(endpoint).chat.completions.create(
+        model=f"base:{model}",
+        messages=[{"role": "user", "content": f"Write a story about {number + 2} lighthouse keepers."}],
+        max_tokens=tokens,
+        seed=number,
+        logit_bias={str(stop): -100 for stop in stops},
+        stream=True,
+        stream_options={"include_usage": True},
+    )
+    *_, last = stream
+    assert last.usage and last.usage.completion_tokens == tokens
+
+
+def measure(endpoint: Endpoint, model: str, callers: int, tokens: int) -> None:
     own = GenerationConfig.from_pretrained(model).eos_token_id
-    stops = own if isinstance(own, list) else [own]
-    for count in (1, callers):
-        seconds_for(client, model, count, 4, stops)
-    # In turns, so that another program's load falls on both alike.
-    rounds = [
-        [seconds_for(client, model, count, tokens, stops) for count in (1, callers)] for _ in range(ROUNDS)
-    ]
+    asking = partial(ask, endpoint, model, own if isinstance(own, list) else [own], tokens)
+    # Each has its own process, or they would wait for each other to read their streams.
+    client_of.cache_clear()
+    with get_context("fork").Pool(callers) as pool:
+
+        def seconds_for(count: int) -> float:
+            started = time.perf_counter()
+            pool.map(asking, range(count), chunksize=1)
+            return time.perf_counter() - started
+
+        for count in (1, callers):
+            seconds_for(count)
+        # In turns, so that another program's load falls on both alike.
+        rounds = [(seconds_for(1), seconds_for(callers)) for _ in range(ROUNDS)]
     for alone, together in rounds:
         print(f"1 caller {alone:.2f} s, {callers} callers {together:.2f} s: {together / alone:.1f}x")
     print(f"Median: {median(together / alone for alone, together in rounds):.1f}x, for {tokens} tokens each")
@@ -66,8 +81,7 @@ def main() -> None:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    direct = openai.DefaultHttpxClient(trust_env=False)
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key=token, http_client=direct)
+    endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", token)
     with tempfile.TemporaryDirectory() as home:
         command = [sys.executable, "-m", "tuneloft", "serve", "--no-browser", "--port", str(port)]
         settings = {"TUNELOFT_HOME": home, "TUNELOFT_JOBS": f"{home}/jobs", "TUNELOFT_TOKEN": token}
@@ -75,9 +89,9 @@ def main() -> None:
             try:
                 while studio.poll() is None:
                     with suppress(openai.APIConnectionError):
-                        client.models.list()
+                        client_of(endpoint).models.list()
                         break
-                measure(client, options.model, options.callers, options.tokens)
+                measure(endpoint, options.model, options.callers, options.tokens)
             finally:
                 studio.terminate()
 

@@ -13,7 +13,7 @@ STOCK = Peer("unsloth", rows_at_once=16, checkpointing=False, script="grpo_peer.
 def main() -> None:
     parser = Bench.parser(__doc__, data="GSM8K's train.jsonl")
     parser.add_argument("--shape", default="qwen-1.5b")
-    parser.add_argument("--steps", type=int, default=5, help="the first two are not timed")
+    parser.add_argument("--steps", type=int, default=6, help="the first two or three are not timed")
     parser.add_argument("--tokens", type=int, default=256, help="in each answer")
     arguments = parser.parse_args()
     bench = Bench.of(arguments)

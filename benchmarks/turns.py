@@ -99,8 +99,8 @@ class Turns:
         self._timed.add(contender)
         self._pause_all()
         time.sleep(0.5)  # The GPU finishes what the others had queued.
-        # The step that the pause fell in is not timed either.
-        first, began = len(contender.metrics()) + 1, time.perf_counter()
+        # The step that the pause fell in is not timed either. Tuneloft may be one step past its report.
+        first, began = len(contender.metrics()) + (1 if contender.peer else 2), time.perf_counter()
         contender.pause(False)
         while self._goes_on(contender) and (done := len(contender.metrics())) != contender.recipe.max_steps:
             if done >= first + ENOUGH_STEPS and time.perf_counter() > began + TURN_SECONDS:
