@@ -103,6 +103,7 @@ def test_python_names_take_the_calls_that_they_took():
     assert not breaks, report(breaks)
 
 
+@pytest.mark.slow
 def test_the_workers_names_take_the_calls_that_they_took():
     breaks = in_process(_after_unsloth, sorted(set().union(*frozen("worker"))))
 

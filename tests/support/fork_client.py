@@ -1,6 +1,6 @@
-"""The process that the studio takes for a stand-in worker. A fork of `fork_server.py` does its work.
+"""`fork_client.py SCRIPT ARGUMENTS` stands for a fork of `fork_server.py` that runs the script.
 
-Without a server it becomes the worker itself. It starts hundreds of times, so it imports next to nothing.
+Without a server it runs the script itself. It starts hundreds of times, so it imports next to nothing.
 """
 
 import _signal
@@ -11,15 +11,15 @@ import sys
 
 address = os.environ.get("TEST_FORK_SERVER")
 if not address:
-    worker = __file__.removesuffix("fork_client.py") + "stand_in_worker.py"
-    os.execv(sys.executable, [sys.executable, "-I", worker, *sys.argv[1:]])
+    os.execv(sys.executable, [sys.executable, "-I", *sys.argv[1:]])
 
 connection = _socket.socket(_socket.AF_UNIX)
 connection.connect(address)
 lifeline, _held = os.pipe()
 descriptors = b"".join(number.to_bytes(4, sys.byteorder) for number in (0, 1, 2, lifeline))
-connection.sendmsg([b"!"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
-connection.sendall(marshal.dumps((sys.argv[1:], dict(os.environ))))
+kind = b"s" if sys.argv[2] == "serve" else b"w"
+connection.sendmsg([kind], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
+connection.sendall(marshal.dumps((sys.argv[1:], os.getcwd(), dict(os.environ))))  # noqa: PTH109
 connection.shutdown(_socket.SHUT_WR)
 fork = int(connection.recv(32))
 

@@ -1,4 +1,4 @@
-"""Forks a stand-in worker for each `fork_client.py`. Importing is nearly all that a stand-in's job costs."""
+"""Forks a stand-in worker or a studio for each `fork_client.py`, which spares them their imports."""
 
 import fcntl
 import gc
@@ -12,8 +12,8 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module, reload
-from pathlib import Path
 
 VARIABLE = "TEST_FORK_SERVER"
 MODULES = [
@@ -39,12 +39,26 @@ def serving():
             yield address
 
 
+@cache
+def _load_the_studio():
+    import_module("tuneloft.cli.program")
+    import_module("tuneloft.server.app")
+    templates = import_module("tuneloft.server.pages.rendering")._templates
+    for name in templates.list_templates(["html"]):
+        templates.get_template(name)
+    import_module("sqlalchemy.orm").configure_mappers()
+
+
 def _fork_for_each_client(listener):
     """Returns only in a fork, with its connection."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         connection, _ = listener.accept()
+        if connection.recv(1, socket.MSG_PEEK) == b"s":
+            _load_the_studio()
+        gc.freeze()
         if os.fork() == 0:
+            gc.enable()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             listener.close()
             return connection
@@ -58,12 +72,12 @@ def _take_the_place_of_the_client(connection):
         os.dup2(stream, number)
         os.close(stream)
     with connection.makefile("rb") as request:
-        sys.argv[1:], variables = marshal.load(request)
+        sys.argv[:], folder, variables = marshal.load(request)
     os.environ.clear()
     os.environ.update(variables)
     # Of all that is imported, only this has read the server's environment.
     reload(sys.modules["huggingface_hub.constants"])
-    os.chdir(sys.argv[1])
+    os.chdir(folder)
     os.setsid()
     # The kernel kills this process as the client dies, so before the studio can see that it has.
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
@@ -80,7 +94,5 @@ if __name__ == "__main__":
     gc.disable()
     for module in MODULES:
         import_module(module)
-    gc.freeze()
-    gc.enable()
     _take_the_place_of_the_client(_fork_for_each_client(socket.socket(fileno=int(sys.argv[1]))))
-    runpy.run_path(str(Path(__file__).with_name("stand_in_worker.py")), run_name="__main__")
+    runpy.run_path(sys.argv[0], run_name="__main__")

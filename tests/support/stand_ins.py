@@ -8,8 +8,11 @@ from tuneloft.cli.program import main
 from tuneloft.queue import launcher
 from tuneloft.queue.clusters import attendant
 
-WORKER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("fork_client.py")))
+FORKED = (sys.executable, "-I", "-S", str(Path(__file__).with_name("fork_client.py")))
+WORKER = (*FORKED, str(Path(__file__).with_name("stand_in_worker.py")))
 COMMAND = [sys.executable, __file__]
+# Starts sooner, for tests that do not look at the studio's process.
+FORKED_COMMAND = [*FORKED, __file__]
 ROWS = "question,answer\n" + "".join(f"What is {n} doubled?,{2 * n}\n" for n in range(40))
 
 

@@ -2,8 +2,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from browsing import STAND_INS
 from playwright.sync_api import expect, sync_playwright
+from stand_ins import FORKED_COMMAND
 from studio_process import StudioProcess
 
 CHROMIUM = Path(__file__).with_name("lean-chromium") if shutil.which("chromium") else None
@@ -30,7 +30,7 @@ def studio(tmp_path_factory, make_home):
 def scripted_studio(tmp_path_factory, make_home):
     """Its workers compute nothing, and do what a JSON script in the recipe's `system` field says."""
     home = make_home(tmp_path_factory.mktemp("home"))
-    with StudioProcess(home, command=STAND_INS, environment=OFFLINE) as studio:
+    with StudioProcess(home, command=FORKED_COMMAND, environment=OFFLINE) as studio:
         yield studio
 
 

@@ -41,6 +41,7 @@ def lack(tab):
     return shown.text("//*[@id='lack']")
 
 
+@pytest.mark.slow
 def test_the_summary_follows_the_form_and_starts_what_it_shows(page, studio):
     upload(page)
     page.get_by_label("Role of number").select_option("answer")

@@ -20,8 +20,8 @@ LEARNING = {"max_steps": 45, "batch_size": 8, "learning_rate": 0.005, "warmup": 
 
 
 @pytest.fixture(scope="module")
-def model(smol, tmp_path_factory):
-    return in_one_process(_write_model, tmp_path_factory.mktemp("sees"), smol)
+def model(small_tokenizer, tmp_path_factory):
+    return in_one_process(_write_model, tmp_path_factory.mktemp("sees"), small_tokenizer)
 
 
 def _write_model(folder, tokenizer_folder):
@@ -84,7 +84,8 @@ def test_an_export_that_sees_otherwise_fails_its_check(trained, damage, check, t
 
 
 @pytest.mark.slow
-def test_a_gguf_comes_with_its_projector_and_is_tried_on_images(trained, tmp_path):
+def test_a_gguf_comes_with_its_projector_and_is_tried_on_images(smol, tmp_path):
+    trained = train(tmp_path / "run", in_one_process(_write_model, tmp_path / "model", smol), **LEARNING)
     spec = ExportSpec(source=trained.folder.result, format="gguf", quantisation="f16")
     report = in_process(run_job, tmp_path / "job", spec, {"TUNELOFT_LLAMA_CPP": str(llama_cpp_folder())})
 
@@ -114,6 +115,7 @@ def test_a_later_evaluation_looks_at_its_own_images(trained, tmp_path):
     assert (verdict["answered"], verdict["tuned"]["exact_match"]) == (4, 1)
 
 
+@pytest.mark.slow
 def test_samples_for_the_graders_are_written_with_the_image_in_sight(trained, tmp_path):
     settings = {"start_from": "earlier", "graders": ["exact_match"], "temperature": 0.05}
     recipe = Recipe.model_validate(trained.recipe.model_dump() | settings | {"max_completion_length": 4})
