@@ -272,6 +272,8 @@ def test_training_takes_the_device_and_only_a_small_model_answers_beside_it(stud
         list(chunks)
     wait_until((studio.home / "jobs" / run / "checkpoints" / "step-2").exists)
     assert not worker_of(studio).active and not socket.parent.exists()
+    # Or the step, when the studio hears of it, would replace the time that is set here.
+    studio.wait_for_run(run, lambda run: run["step"] == 2)
     with studio.store.write() as session:
         session.get(Run, run).seconds_left = 89.5
     with pytest.raises(openai.InternalServerError, match=r"train second\. This model is too large") as raised:
