@@ -62,6 +62,8 @@ def race(contender: Contender, steps: int) -> tuple[float, float] | None:
     while contender.running and len(contender.metrics()) < steps:
         time.sleep(0.05)
     metrics, ended = contender.metrics(), contender.seconds
+    if contender.peer:
+        contender.kill()
     contender.wait()
     if len(metrics) < steps:
         print(f"{contender.name} failed: {contender.failure()}", flush=True)

@@ -73,6 +73,8 @@ def checked_engine(
                 _check_past_the_window(engine, long_ids, long_states, window, dtype)
             loss = engine.differentiate(rows, trained, scale).item()
             found = sample_gradients(model)
+            if engine.shares_prefixes:
+                _check_sharing_adds_no_error(engine, model, dtype, rows, found, expected)
         if is_fixed:
             loss = engine.differentiate(rows, trained, scale).item()
     agreement = Agreement(
@@ -121,6 +123,27 @@ def _check_rows_stay_apart(engine: PackedEngine, rows: Sequence[TokenRow], toler
         raise UnsuitableError("its activations overflow in this precision")
     if not token_errors(after[1], before[1]).max() <= tolerance:
         raise UnsuitableError("rows laid end to end could see each other")
+
+
+def _check_sharing_adds_no_error(
+    engine: PackedEngine,
+    model: Any,
+    dtype: torch.dtype,
+    rows: Sequence[TokenRow],
+    shared: Tensor,
+    expected: Tensor,
+) -> None:
+    """Wrong positions can move the gradients by less than rounding is allowed to in 16 bits."""
+    trained, scale = sum(row.trained for row in rows), torch.tensor(LOSS_SCALE, device=model.device)
+    alone = torch.zeros_like(shared)
+    for row in rows:
+        engine.differentiate([row], trained, scale)
+        alone += sample_gradients(model)
+    with_sharing, without = ((found - expected).norm() / expected.norm() for found in (shared, alone))
+    if with_sharing > 2 * without + GRADIENT_TOLERANCE[dtype] / 10:
+        raise UnsuitableError(
+            f"its gradients are {with_sharing:.2%} from the plain pass's, but only {without:.2%} row by row"
+        )
 
 
 def _check_past_the_window(

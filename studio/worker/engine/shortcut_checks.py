@@ -49,7 +49,8 @@ def check_kernels(config: Any, device: torch.device, dtype: torch.dtype, run: ke
     gemma, targets = config.model_type == "gemma3_text", keys(tokens).long() % vocabulary
     style, head_norms = (1e-6, float(gemma)), (random(width, trained=False), random(width, trained=False))
     norming = [random(hidden, trained=False), *style, dtype]
-    rotation = kernels.norm_and_rotate if config.model_type in ("qwen3", "gemma3_text") else kernels.rotate
+    norms_heads = gemma or config.model_type.startswith("qwen3")
+    rotation = kernels.norm_and_rotate if norms_heads else kernels.rotate
     calls: dict[Any, list[Any]] = {
         kernels.add_and_norm: [random(tokens, hidden), random(tokens, hidden), *norming],
         rotation: turning if rotation is kernels.rotate else [*turning, head_norms, *style],

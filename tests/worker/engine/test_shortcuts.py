@@ -1,6 +1,7 @@
 """Shared prefixes and tiles leave the gradient as it was, FP8 nearly so, and the check catches faults."""
 
 from dataclasses import astuple, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -99,6 +100,15 @@ def test_a_run_says_what_sharing_saved_and_goes_without_it_if_the_check_fails(tm
     assert ON_GPU or "FP8 is not used: it needs an NVIDIA card" in faulty.notes
     assert faulty.curve("computed_tokens") == faulty.curve("tokens")
     assert faulty.curve() == pytest.approx(shared.curve(), rel=CLOSE)
+
+
+def test_in_bf16_the_check_passes_right_sharing_and_catches_wrong_positions():
+    families = ["llama", "gemma3_text", "gemma4_text", "gpt_oss", "qwen3_moe"]
+
+    *right, wrong = in_process(_checks_in_bf16, families)
+
+    assert right == [None] * len(families)
+    assert wrong.endswith("row by row")
 
 
 def test_out_of_memory_every_way_to_need_less_is_tried_in_turn(tmp_path):
@@ -217,6 +227,32 @@ def _limits_tried(folder):
     with pytest.raises(TuneloftError, match="Out of memory even with one row"):
         EngineSupervisor(JobFolder(folder), limits, floor, build, None, False).run(print)
     return tried
+
+
+def _checks_in_bf16(families):
+    """Each family's refusal, and then the first one's with a fault."""
+    import torch
+
+    from tuneloft.worker.engine import check, shortcut_checks
+    from tuneloft.worker.engine.interface import MemoryLimits, TokenRow, UnsuitableError, what_is_shared
+    from tuneloft.worker.engine.packed.engine import PackedEngine, Workload
+
+    rows = [TokenRow.all_trained(np.arange(50 * n + 10, 47 * n + 50)) for n in range(3)]
+    rows = shortcut_checks.with_shared_prefixes(rows)
+    workload = Workload([], 64, 3, 0.0, 1.0, 0, False, [what_is_shared(rows)])
+
+    def refusal(family):
+        model = _trainable_model(family, "adapter", torch.bfloat16).to("cuda" if ON_GPU else "cpu")
+        scale = partial(torch.ones, (), device=model.device)
+        build = partial(PackedEngine, model, torch.bfloat16, MemoryLimits(256, 0), workload, scale)
+        try:
+            check.checked_engine(model, torch.bfloat16, rows, build)
+        except UnsuitableError as error:
+            return str(error)
+
+    found = list(map(refusal, families))
+    _restart_positions()
+    return [*found, refusal(families[0])]
 
 
 def _always_share():

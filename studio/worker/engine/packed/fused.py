@@ -1,6 +1,6 @@
 """Fused layers over packed rows, computed from the loaded model's own weights.
 
-Llama, Mistral, Qwen 2 and 3, Phi-3 and Gemma 3 differ only in the few branches below.
+Llama, Mistral, Qwen 2, 3 and 3-VL, Phi-3 and Gemma 3 differ only in the few branches below.
 `check.py` compares the outcome with the model's own forward pass at the start of every run.
 """
 
