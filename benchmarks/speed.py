@@ -42,7 +42,7 @@ LORA, QLORA = {"max_steps": 40}, {"max_steps": 40, "method": "qlora"}
 # Shape, recipe settings, and the contenders with the GiB that each may take.
 Case = tuple[str, dict[str, Any], dict[str, int]]
 TARGETS: dict[str, Case] = {
-    "qwen3.5-4b": ("qwen3.5-4b", LORA, {OURS: 36, IN_HALVES: 24}),
+    "qwen3.5-4b": ("qwen3.5-4b", LORA, {OURS: 36, WITHOUT_CUDNN: 48}),
     "gemma4-e2b": ("gemma4-e2b", LORA, {OURS: 30, WITHOUT_CUDNN: 40}),
     "qwen3-moe-16": ("qwen3-30b-a3b-6", LORA, {OURS: 16, WITHOUT_CUDNN: 22}),
     "qwen3-moe-4": ("qwen3-30b-a3b-6", QLORA, {OURS: 11, WITHOUT_CUDNN: 22}),
