@@ -83,7 +83,9 @@ function axis(options) {
 /** The data's own range with a margin, which does not cross zero if the data does not. */
 function fitted(_, min, max) {
   if (min == null) return [0, 1];
-  const margin = 0.08 * (max - min > 1e-6 * Math.abs(max) ? max - min : Math.abs(max) || 1);
+  // On a narrower axis, noise would look like a trend and the ticks would all read alike.
+  const narrowest = 0.05 * Math.abs(max);
+  const margin = Math.max(0.08 * (max - min), (narrowest - (max - min)) / 2) || 0.08;
   return [min < 0 ? min - margin : Math.max(min - margin, 0), max + margin];
 }
 

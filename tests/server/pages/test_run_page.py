@@ -135,6 +135,17 @@ def test_a_spike_of_one_step_is_drawn_in_a_long_run(page, begin):
     assert "Step 2,002: loss 99" in readings
 
 
+def test_a_line_that_hardly_moves_is_drawn_flat(page, begin):
+    folder = begin({"hold_at": 1})
+    expect(loss_reading(page)).to_contain_text("Step 1")
+    folder.append(RewindEvent(step=0))
+    for step in range(1, 11):
+        folder.append(MetricEvent(step=step, loss=2.753 if step <= 5 else 2.754))
+    expect(loss_reading(page)).to_have_text("Step 10: loss 2.754")
+
+    assert page.evaluate(HEIGHT_OF_LINE, ["[data-chart=loss]", 0.3]) == pytest.approx(0.5, abs=0.03)
+
+
 def test_a_chart_fits_its_data_and_has_a_log_scale(page, begin):
     folder = begin({"hold_at": 1})
     expect(loss_reading(page)).to_contain_text("Step 1")
