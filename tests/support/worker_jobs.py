@@ -169,6 +169,14 @@ def evaluate(source, file, folder, **options):
     return events
 
 
+def import_unsloth():
+    """Set up as in a job. The delta rule's kernels come with it."""
+    from tuneloft.worker.__main__ import configure_libraries
+
+    configure_libraries()
+    import unsloth  # noqa: F401
+
+
 def _run(folder, specs, sabotage):
     os.environ["TUNELOFT_HOME"] = str(folder.path.parent / "home")
     from tuneloft.worker import __main__ as worker

@@ -71,7 +71,7 @@ class EngineFactory:
         """The least memory that can be asked for."""
         config, device = self._model.config.get_text_config(), self._plan.device
         layers, offloaded = config.num_hidden_layers, self._plan.execution.offloaded_layers
-        tiled = config.model_type in FUSED_FAMILIES and is_long(self.longest_row)
+        tiled = self._is_fused and is_long(self.longest_row)
         if tiled:
             each = self.longest_row * config.hidden_size * self._dtype.itemsize * self._recipe.processes
             offloaded = max(offloaded, layers_that_ram_holds(device, cpu().free_bytes, each, layers))

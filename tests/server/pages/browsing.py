@@ -1,12 +1,9 @@
 """What a user does, for tests to do the same."""
 
 import json
-import sys
-from pathlib import Path
 
 from playwright.sync_api import expect
 
-STAND_INS = [sys.executable, str(Path(__file__).parents[2] / "support" / "stand_ins.py")]
 DOUBLES = "number,double\n" + "".join(f"{n},{2 * n}\n" for n in range(40))
 HOSTILE = '"><img src=x onerror=alert(1)><b>{{7*7}}'
 # Only a spike reaches the upper third of the loss chart. The grid is grey, and the lines are green.

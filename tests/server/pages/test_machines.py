@@ -7,7 +7,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from browsing import STAND_INS, finish_scripted, go_on, press, start_scripted
+import stand_ins
+from browsing import finish_scripted, go_on, press, start_scripted
 from fastapi.testclient import TestClient
 from playwright.sync_api import expect
 from studio_process import StudioProcess
@@ -44,7 +45,7 @@ def slurm(tmp_path_factory):
 @pytest.fixture(scope="module")
 def studio(slurm, tmp_path_factory):
     with StudioProcess(
-        tmp_path_factory.mktemp("home"), command=STAND_INS, environment=slurm.setting
+        tmp_path_factory.mktemp("home"), command=stand_ins.COMMAND, environment=slurm.setting
     ) as studio:
         yield studio
 

@@ -3,8 +3,9 @@
 import re
 
 import pytest
+import stand_ins
 from axe_playwright_python.sync_playwright import Axe
-from browsing import DOUBLES, STAND_INS, fits_a_phone
+from browsing import DOUBLES, fits_a_phone
 from furnishing import furnish
 from playwright.sync_api import expect
 from studio_process import StudioProcess
@@ -85,7 +86,7 @@ def test_each_step_of_the_wizard_works_by_keyboard_alone(page, studio, tmp_path)
 
 @pytest.mark.slow
 def test_every_page_is_accessible_fits_a_phone_and_keeps_to_its_prefix(browser, tmp_path):
-    with StudioProcess(tmp_path, "--root-path", PREFIX, command=STAND_INS) as studio:
+    with StudioProcess(tmp_path, "--root-path", PREFIX, command=stand_ins.COMMAND) as studio:
         context = browser.new_context(extra_http_headers={"Authorization": f"Bearer {studio.token}"})
         page, faults = context.new_page(), []
 

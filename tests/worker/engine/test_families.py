@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 from families import FAMILIES, SIZES, SMALL_VOCABULARY, tiny_config, tiny_network, with_vocabulary
-from worker_jobs import ON_GPU, in_process
+from worker_jobs import ON_GPU, import_unsloth, in_process
 
 from tuneloft.models.packing import obstacle_to_packing
 
@@ -118,11 +118,8 @@ def _refusal(family, fault):
 def _check(
     family, trained, recomputed, window=None, precision="bfloat16" if ON_GPU else "float32", padding=0
 ):
-    if "qwen3_5" in family:  # Its kernels come with Unsloth, which is set up as in a job.
-        from tuneloft.worker.__main__ import configure_libraries
-
-        configure_libraries()
-        import unsloth  # noqa: F401
+    if "qwen3_5" in family:
+        import_unsloth()
     import numpy as np
     import torch
 

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 from vision_models import MARKS, SEEING_FAMILIES, noise, seeing_network, tiny_processor
-from worker_jobs import ON_GPU, in_one_process, in_process
+from worker_jobs import ON_GPU, import_unsloth, in_one_process, in_process
 
 from tuneloft.data.images.marks import ImageSpan
 from tuneloft.planning.prefixes import SharedRows
@@ -58,12 +58,7 @@ def test_rows_share_a_prefix_only_as_far_as_their_images_are_the_same():
 
 
 def _with_unsloth(function, *arguments):
-    """The delta rule's kernels come with it."""
-    from tuneloft.worker.__main__ import configure_libraries
-
-    configure_libraries()
-    import unsloth  # noqa: F401
-
+    import_unsloth()
     return function(*arguments)
 
 
