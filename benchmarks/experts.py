@@ -38,6 +38,7 @@ MODELS = {
 }
 OTHER_TILES = {
     "16 bits": [Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 3), Tile(128, 128, 32, 8, 5, 128)],
+    "16 bits on Hopper": [TILES["16 bits"], Tile(128, 256, 64, 8, 3)],
     "4 bits": [Tile(128, 128, 64, 4, 3), Tile(256, 128, 64, 8, 3), Tile(128, 256, 64, 8, 3)],
     "narrow": [Tile(32, 32, 128, 4, 3), Tile(64, 32, 128, 4, 3)],
     "outer": [Tile(64, 128, 128, 8, 3), Tile(32, 256, 256, 8, 4)],
@@ -147,7 +148,8 @@ def variants(layer: Layer, storage: str, rank: int, tiles: bool) -> list[tuple[s
     ]
     if not tiles:
         return found
-    for kind in ["narrow", "outer"] if rank else ["16 bits" if storage == "bf16" else "4 bits", "decoding"]:
+    of_the_base = ["16 bits", "16 bits on Hopper"] if storage == "bf16" else ["4 bits"]
+    for kind in ["narrow", "outer"] if rank else [*of_the_base, "decoding"]:
         work = layer.decode if kind == "decoding" else layer.train
         found += [
             (f"{kind}: {tuple(tile)}", work, patch.dict(TILES, {kind: tile})) for tile in OTHER_TILES[kind]

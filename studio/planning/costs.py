@@ -31,7 +31,7 @@ _LAUNCH_SECONDS = {True: 3.2e-3, False: 6.2e-3}
 # The same with routing to experts, which compiling has not been seen to shorten.
 _EXPERT_LAUNCH_SECONDS = 13.6e-3
 # The packed engine's grouped products beside dense ones, for experts in 16 bits and in 4.
-_EXPERT_EFFICIENCY = {False: 0.45, True: 0.4}
+_EXPERT_EFFICIENCY = {False: 0.65, True: 0.47}
 # What the allocator loses between tensors.
 _SLACK = 1.05
 # Answers are written in batches of at most this many tokens, prompts included.

@@ -178,6 +178,19 @@ def test_outputs_and_gradients_match_transformers(family, storage, rank, tokens,
     assert_close(found, results(plain, plain, x.float(), index, weights), dtype)
 
 
+@gpu_only
+@pytest.mark.parametrize("rank", [0, 16])
+def test_widths_that_fill_hopper_s_wide_tile_are_right_too(rank, monkeypatch):
+    for width in ("HIDDEN", "INNER"):
+        monkeypatch.setitem(globals(), width, 256)
+    ours, loaded, plain = make_pair("gpt_oss", "frozen", rank)
+    x, index, weights = make_inputs(300)
+
+    found = results(ours, loaded, x, index, weights)
+
+    assert_close(found, results(plain, plain, x.float(), index, weights))
+
+
 @pytest.mark.skipif(ON_GPU or INTERPRETED, reason="the other tests run the kernels")
 @pytest.mark.slow
 def test_the_kernels_are_right_in_the_interpreter():

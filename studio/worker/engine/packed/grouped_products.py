@@ -31,9 +31,10 @@ class Tile(NamedTuple):
     registers: int | None = None
 
 
-# Each fits the 99 KiB of shared memory that a consumer card has. benchmarks/experts.py compares others.
+# All but Hopper's fit a consumer card's 99 KiB of shared memory. benchmarks/experts.py compares others.
 TILES = {
     "16 bits": Tile(128, 128, 64, 8, 3, 128),
+    "16 bits on Hopper": Tile(128, 256, 64, 8, 4),
     "32 bits": Tile(128, 128, 32, 8, 3),
     "4 bits": Tile(128, 128, 64, 8, 3, 128),
     "narrow": Tile(64, 32, 64, 4, 4),
@@ -115,6 +116,10 @@ class TiledProducts:
             return TILES["4 bits"]
         if stack.shape[1] <= 2 * TILES["narrow"].outputs:
             return TILES["narrow"]._replace(outputs=_fit(TILES["narrow"].outputs, stack.shape[1]))
+        wide = TILES["16 bits on Hopper"]
+        # A tile that is partly empty costs more than its width saves.
+        if stack.element_size() == 2 and _is_hopper(stack.device) and stack.shape[1] % wide.outputs == 0:
+            return wide
         return TILES[f"{8 * stack.element_size()} bits"]
 
     def _readable(self, stack: Tensor, dtype: torch.dtype) -> Tensor:
@@ -220,7 +225,7 @@ def _multiply(
         return
     places = first_place + tl.arange(0, TILE_PICKS)
     present = places < tl.load(bounds + expert + 1)
-    # A row that is not present computes the first pick again, and is not stored.
+    # Absent rows must not be read. They share one address, for which all cores would queue.
     picks = tl.load(order + places, present, 0)
     rows = x + picks // PICKS_PER_ROW * INPUTS
     first_output = tl.program_id(0) * TILE_OUTPUTS
@@ -229,18 +234,18 @@ def _multiply(
     total = tl.zeros((TILE_PICKS, TILE_OUTPUTS), tl.float32)
     if scales is None:
         total = _add_product(
-            total, rows, weights + expert.to(tl.int64) * STACK_EXPERT, outputs,
+            total, rows, present, weights + expert.to(tl.int64) * STACK_EXPERT, outputs,
             STACK_OUTPUT, STACK_INPUT, OUTPUTS, INPUTS, TILE_INPUTS,
         )
     else:
         total = _add_four_bit_product(
-            total, rows, expert, first_output, weights, values, scales, scale_values, outer_scales,
+            total, rows, present, expert, first_output, weights, values, scales, scale_values, outer_scales,
             scale_offset, BLOCK, OUTER_BLOCK, TRANSPOSED, HIGH_HALF_FIRST, PTX,
             OUTPUTS, INPUTS, TILE_OUTPUTS, TILE_INPUTS,
         )
     if narrow is not None:
         total = _add_product(
-            total, narrow + picks * RANK, second + expert.to(tl.int64) * SECOND_EXPERT, outputs,
+            total, narrow + picks * RANK, present, second + expert.to(tl.int64) * SECOND_EXPERT, outputs,
             SECOND_OUTPUT, SECOND_INPUT, OUTPUTS, RANK, 16,
         )
     inside = _below(outputs, OUTPUTS, TILE_OUTPUTS)
@@ -270,14 +275,14 @@ def _below(indices, WIDTH: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _add_product(
-    total, rows, matrix, outputs, OUTPUT_STRIDE: tl.constexpr, INPUT_STRIDE: tl.constexpr,
+    total, rows, present, matrix, outputs, OUTPUT_STRIDE: tl.constexpr, INPUT_STRIDE: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ):
     wanted = _below(outputs, OUTPUTS, outputs.shape[0])[None, :]
     for start in range(0, INPUTS, TILE_INPUTS):
         inputs = start + tl.arange(0, TILE_INPUTS)
         inside = _below(inputs, INPUTS, TILE_INPUTS)
-        x = tl.load(rows[:, None] + inputs[None, :], inside[None, :], 0.0)
+        x = tl.load(rows[:, None] + inputs[None, :], present[:, None] & inside[None, :], 0.0)
         places = inputs[:, None] * INPUT_STRIDE + outputs[None, :] * OUTPUT_STRIDE
         tile = tl.load(matrix + places, inside[:, None] & wanted, 0.0)
         total = tl.dot(x, tile.to(x.dtype), total, input_precision="ieee")
@@ -286,8 +291,8 @@ def _add_product(
 
 @triton.jit
 def _add_four_bit_product(
-    total, rows, expert, first_output, words, values, scales, scale_values, outer_scales, scale_offset,
-    BLOCK: tl.constexpr, OUTER_BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
+    total, rows, present, expert, first_output, words, values, scales, scale_values, outer_scales,
+    scale_offset, BLOCK: tl.constexpr, OUTER_BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
     HIGH_HALF_FIRST: tl.constexpr, PTX: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ):
@@ -320,7 +325,8 @@ def _add_four_bit_product(
         stored, outer = _load_scales(scales, outer_scales, blocks, there, OUTER_BLOCK)
 
         inputs = start + tl.arange(0, TILE_INPUTS)
-        x = tl.load(rows[:, None] + inputs[None, :], _below(inputs, INPUTS, TILE_INPUTS)[None, :], 0.0)
+        has_input = _below(inputs, INPUTS, TILE_INPUTS)
+        x = tl.load(rows[:, None] + inputs[None, :], present[:, None] & has_input[None, :], 0.0)
         inside = wanted & _below(start + inputs_at, INPUTS, TILE_INPUTS)
         places = (groups + step * STEP)[:, None] * 4 + tl.arange(0, 4)[None, :]
         codes = tl.load(words + places, inside[:, None], 0)
