@@ -1,7 +1,7 @@
 """From Start to a result, as a user of the studio waits for it: `time_to_result.py DOLLY.jsonl WORK`.
 
 A real server is given a run that was on Review for a while, then its merged export, then a sweep of two.
-Unsloth by hand then does the same work in a script. A short run with no worker waiting comes first.
+Unsloth by hand then does the same work in a script. The same run with no worker waiting comes first.
 """
 
 import argparse
@@ -26,7 +26,6 @@ from tuneloft.protocol.events import MetricEvent, ProgressEvent, RewindEvent
 from tuneloft.protocol.job_folder import JobFolder
 
 CASES = ("cold", "run", "export", "sweep", "unsloth")
-SHORT = {"max_steps": 4, "verdict_answers": 0, "sample_answers": 0}
 POLL_SECONDS = 0.02
 PATIENCE_SECONDS = 1800
 
@@ -141,7 +140,7 @@ def train(studio: Studio, recipe: dict[str, Any]) -> tuple[dict[str, Any], dict[
 def sweep_of_two(studio: Studio, recipe: dict[str, Any], fresh: list[float] | None) -> None:
     """The second has the settings of the run in a new process."""
     began = time.perf_counter()
-    runs = studio.post("sweeps", recipe | SHORT | {"sweep": {"lora_rank": [8, 16]}})["runs"]
+    runs = studio.post("sweeps", recipe | {"sweep": {"lora_rank": [8, 16]}})["runs"]
     first, second = (run["id"] for run in sorted(runs, key=lambda run: run["settings"]["lora_rank"]))
     ended = studio.follow("runs", first, began)[1]["Worker is done"]
     stages = studio.follow("runs", second, began)[1]
@@ -149,8 +148,9 @@ def sweep_of_two(studio: Studio, recipe: dict[str, Any], fresh: list[float] | No
     show("A sweep's second run, from the end of its first", {name: stages[name] - ended for name in after})
     print("  The base was kept:", "loaded already" in studio.log(second))
     print(*(f"  {line}" for line in studio.log(first).splitlines() if "is not kept" in line), sep="\n")
-    print("  Its losses:              ", studio.losses(second))
-    print("  Those of a new process:  ", fresh, flush=True)
+    if fresh:
+        gaps = [abs(ours / theirs - 1) for ours, theirs in zip(studio.losses(second), fresh, strict=True)]
+        print(f"  {gaps.count(0)} of {len(gaps)} losses equal a new process's. Widest gap: {max(gaps):.1e}")
 
 
 def seconds_to_import_unsloth() -> float:
@@ -186,8 +186,8 @@ def main(arguments: argparse.Namespace) -> None:
     fresh = None
     if "cold" in cases:
         with serving(bench.work, waiting=False) as studio:
-            run, stages = train(studio, recipe | SHORT)
-            show("A short run with no worker waiting, from Start", stages)
+            run, stages = train(studio, recipe)
+            show("With no worker waiting, from Start", stages)
             fresh = studio.losses(run["id"])
     with serving(bench.work, waiting=True) as studio:
         studio.post("plans", recipe)
