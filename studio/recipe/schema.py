@@ -401,7 +401,11 @@ class Recipe(BaseModel):
         "takes more memory, and its results change slightly.",
     )
     memory_limit_gb: float | None = Field(
-        None, gt=0, le=100_000, title="Memory limit", description="Most GPU memory to use, in GiB."
+        None,
+        gt=0,
+        le=100_000,
+        title="Memory limit",
+        description="Most GPU memory to train in, in GiB. The playground and later scoring use what is free.",
     )
     processes: int = Field(
         1,
