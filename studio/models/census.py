@@ -46,3 +46,5 @@ class Census:
     recurrent_state: int = 0
     # Its layers came with the model, and are not transformers'.
     own_code: bool = False
+    # The query width of each layer whose heads the flash kernel does not take.
+    without_flash: tuple[int, ...] = ()

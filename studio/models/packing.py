@@ -6,6 +6,7 @@ from typing import Any
 # These have layers of our own. Every other ordinary decoder runs through transformers' layers.
 FUSED_FAMILIES = frozenset({"llama", "mistral", "qwen2", "qwen3", "qwen3_vl_text", "phi3", "gemma3_text"})
 DELTA_RULE_FAMILIES = frozenset({"qwen3_5_text", "qwen3_5_moe_text"})
+WIDEST_FLASH_HEAD = 256
 _SINK_FAMILIES = frozenset({"gpt_oss"})
 _ATTENTION_LAYERS = frozenset({"attention", "full_attention", "sliding_attention"})
 _UNSUPPORTED = {

@@ -99,6 +99,13 @@ class Setup:
         return has_bf16_kernels(self.device, self.precision)
 
     @property
+    def whole_row_queries(self) -> tuple[int, ...]:
+        """The query width of each layer that attends over whole rows, even where they share a prefix."""
+        if not self.has_flash:
+            return (self.shape.query_width,) * self.shape.layers
+        return () if self.device.kind == "cpu" else self.shape.census.without_flash
+
+    @property
     def trainable_weights(self) -> int:
         recipe = self.recipe
         tower = self.images.tower if self.images and recipe.train_vision else None
@@ -276,15 +283,15 @@ def _tiled_activations(setup: Setup) -> float:
     return each * standing * tokens + max(layer, _head(setup) + each * 2 * shape.hidden * tokens)
 
 
-def _whole_row_numbers(setup: Setup) -> int:
-    """What one layer's attention holds for each token of its rows, when they are spelt out whole."""
-    shape = setup.shape
-    return 6 * shape.key_width + (2 if setup.has_flash else 14) * shape.query_width
+def _whole_row_numbers(shape: ModelShape, queries: float) -> float:
+    """What a layer's attention holds for each token of its whole rows, with so many `queries` spelt out."""
+    return 6 * shape.key_width + 2 * shape.query_width + 12 * queries
 
 
 def _whole_rows(setup: Setup) -> float:
     """With the states from which several rows predict."""
-    each = _whole_row_numbers(setup) + 3 * setup.trained_share * setup.shape.hidden
+    each = _whole_row_numbers(setup.shape, max(setup.whole_row_queries, default=0))
+    each += 3 * setup.trained_share * setup.shape.hidden
     return _SLACK * setup.width * each * setup.repeated_tokens
 
 
@@ -319,7 +326,8 @@ def step_seconds(setup: Setup, steps: list[list[int]], sharing: Sequence[SharedR
     per_token = layer_passes * (2 * multiplied / flops + traffic / speed.bytes_per_second)
     per_token += 2 * setup.offloaded_layers * shape.hidden * setup.width / _RAM_SPEED
     # Whole rows are gathered in each pass, and their gradients summed: about three trips through memory.
-    gathered = 3 * layer_passes * shape.layers * setup.width * _whole_row_numbers(setup)
+    spelt_out = sum(setup.whole_row_queries) / shape.layers
+    gathered = 3 * layer_passes * shape.layers * setup.width * _whole_row_numbers(shape, spelt_out)
     gathering = gathered / speed.bytes_per_second
     per_trained_token = passes * 2 * shape.head_weights / flops
     # Grouped products read the experts as they lie.
@@ -346,11 +354,13 @@ def step_seconds(setup: Setup, steps: list[list[int]], sharing: Sequence[SharedR
             rows, tokens, pairs = batch.lengths, batch.computed, sum(n * n for n in batch.lengths)
             tokens = max(rows) * len(rows) if not packed else round_up(tokens) if on_gpu else tokens
             seconds = per_batch + per_token * tokens + per_trained_token * setup.trained_share * sum(rows)
+            products: float = shape.query_width * pairs
             if setup.repeated_tokens:
                 seconds += gathering * (tokens + setup.repeated_tokens) + shape.layers * _GATHER_SECONDS
-                # Other kernels attend over whole rows, and once more in the backward pass.
-                pairs = pairs - sum(n * n for n in batch.shared) if setup.has_flash else pairs * 4 // 3
-            attention = 5 * layer_passes * shape.layers * shape.query_width * pairs / flops
+                products -= (shape.query_width - spelt_out) * sum(n * n for n in batch.shared)
+                # Whole rows are attended over once more in the backward pass.
+                products += spelt_out * pairs / 3
+            attention = 5 * layer_passes * shape.layers * products / flops
             total += max(shortest_batch, seconds + attention)
     if images := setup.image_costs:
         total += images.step_seconds(sum(map(sum, steps)), bool(setup.checkpointed_layers))

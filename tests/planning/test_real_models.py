@@ -10,6 +10,7 @@ import pytest
 import real_models
 from real_models import WEIGHTS
 from test_planner import LLAMA_8B, reason_for, work
+from test_shortcuts_in_plans import with_prefix
 
 from tuneloft.models.catalog import MODELS, suggest_model
 from tuneloft.planning.cards import CARDS
@@ -66,6 +67,19 @@ def test_adapters_are_sized_from_the_real_projections(shapes):
     assert shapes["Qwen3.5-4B"].adapter_weights(16, ["in_proj_qkv"]) == 24 * 16 * (2560 + 8192)
     # Its last 20 layers read the keys of earlier ones.
     assert shapes["gemma-4-E2B"].adapter_weights(1, ["k_proj"]) == 12 * (1536 + 256) + 3 * (1536 + 512)
+
+
+def test_heads_that_are_too_wide_for_flash_cost_more_where_prefixes_are_shared(shapes, tmp_path):
+    gemma = shapes["gemma-4-26B-A4B"]
+    narrow = replace(gemma, counted=replace(gemma.census, without_flash=()))
+    rows = with_prefix(tmp_path, 560, method="qlora", token_budget=2048, checkpointed_layers=0)
+    wide, usual = (make_plan(replace(rows, shape=shape)).execution for shape in (gemma, narrow))
+
+    assert gemma.census.without_flash == (16 * 512,) * 5
+    assert shapes["Qwen3.5-4B"].census.without_flash == ()
+    assert wide.saved_share == usual.saved_share > 0.8
+    assert wide.peak_bytes > usual.peak_bytes + GIB
+    assert wide.step_seconds > usual.step_seconds
 
 
 def test_adapters_on_the_experts_are_planned_for(shapes):

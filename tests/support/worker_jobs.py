@@ -94,6 +94,8 @@ class Job:
         specs, self._first = [*self._first, TrainSpec(recipe=self.recipe)], []
         if not self.recipe.is_distributed:
             in_process(_run, self.folder, specs, sabotage, shared=None if sabotage else "unsloth")
+            # A run goes on without a shortcut that crashes, and its right result would hide the crash.
+            assert sabotage or "it failed to start" not in self.notes, self.notes
             return self
         self._hand_over(specs)
         if self.prepared.plan.execution.parallelism == "fsdp" and not ON_GPU:

@@ -40,7 +40,7 @@ def check_kernels(config: Any, device: torch.device, dtype: torch.dtype, run: ke
         return torch.randint(-(2**31), 2**31, shape, device=device, dtype=torch.int32, generator=generator)
 
     hidden, inner, vocabulary = config.hidden_size, config.intermediate_size, config.vocab_size
-    width = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+    width = _head_width(config)
     half = int(width * config.rope_parameters.get("partial_rotary_factor", 1)) // 2
     heads = [
         random(tokens, count, width) for count in (config.num_attention_heads, config.num_key_value_heads)
@@ -90,8 +90,6 @@ def with_shared_prefixes(rows: Sequence[TokenRow]) -> list[TokenRow]:
 def check_shared_attention(model: Any, dtype: torch.dtype) -> None:
     """The model's check has short rows, so the kernel is tried on longer ones, against each row by itself."""
     config, device = model.config.get_text_config(), model.device
-    usual = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    widths = {usual, getattr(config, "global_head_dim", None) or usual}
     # No prefix, a long one, a shorter one and padding, with room to spare.
     lengths, shared, size, longest = [250, 230, 140], [0, 190, 50], 384, 256
     rows = [TokenRow.all_trained(np.zeros(length, np.int64)) for length in lengths]
@@ -103,7 +101,7 @@ def check_shared_attention(model: Any, dtype: torch.dtype) -> None:
     )
     keys, generator = SharedKeys(places, whole_bounds), torch.Generator(device).manual_seed(0)
     own = keys.own_places(bounds, size)[: whole - sum(shared)]
-    for width in widths:
+    for width in set(map(_head_width, config.per_layer_config)):
         *inputs, gradient = (
             torch.randn(size, heads, width, device=device, dtype=dtype, generator=generator)
             for heads in (4, 2, 2, 4)
@@ -166,6 +164,11 @@ def check_fp8(
             f"and {lengths:.2f} times the length"
         )
     return moved
+
+
+def _head_width(config: Any) -> int:
+    """Where layers differ, as Gemma 4's do, only one layer's config will say."""
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
 def _apart(found: Tensor, expected: Tensor) -> float:

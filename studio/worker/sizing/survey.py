@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...files import atomic_write
 from ...models.census import Census, Matrix
+from ...models.packing import WIDEST_FLASH_HEAD
 from ..model.adapters import projections
 from ..model.outline import find_class, is_expert_stack
 
@@ -34,6 +35,7 @@ class _LayerWidths:
     query_width: int = 0
     key_width: int = 0
     recurrent_state: int = 0
+    suits_flash: bool = True
 
 
 def take_census(model: Any) -> Census:
@@ -55,6 +57,7 @@ def take_census(model: Any) -> Census:
         layer_inputs=per_layer.embedding_dim if per_layer else 0,
         recurrent_state=sum(layer.recurrent_state for layer in layers),
         own_code=type(decoder).__module__.startswith("transformers_modules"),
+        without_flash=tuple(layer.query_width for layer in layers if not layer.suits_flash),
     )
 
 
@@ -117,6 +120,9 @@ def _add_attention(found: _LayerWidths, module: Any, sizes: dict[str, tuple[int,
     key = query // getattr(module, "num_key_value_groups", 1)
     found.query_width += query
     found.key_width += key
+    # DeepSeek's queries are wider than its values.
+    head = getattr(module, "qk_head_dim", None) or getattr(module, "head_dim", 0)
+    found.suits_flash = getattr(module, "v_head_dim", head) == head <= WIDEST_FLASH_HEAD
     for name, child in module.named_children():
         if "Norm" in type(child).__name__:
             found.kept += query if name.startswith("q") else key

@@ -2,10 +2,11 @@
 
 from dataclasses import astuple, replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from test_families import _trainable_model
+from test_families import PACKED, _trainable_model
 from worker_jobs import CLOSE, COUNTING, ON_GPU, Job, in_one_process, in_process
 
 from tuneloft.planning.prefixes import SharedRows
@@ -100,6 +101,23 @@ def test_a_run_says_what_sharing_saved_and_goes_without_it_if_the_check_fails(tm
     assert ON_GPU or "FP8 is not used: it needs an NVIDIA card" in faulty.notes
     assert faulty.curve("computed_tokens") == faulty.curve("tokens")
     assert faulty.curve() == pytest.approx(shared.curve(), rel=CLOSE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss"])
+def test_a_run_through_transformers_own_layers_shares_its_prefixes(tmp_path, small_tokenizer, family):
+    settings = {"system": SYSTEM, "prompt": "{prompt}", "answer": "{completion}"}
+    job = Job(tmp_path, small_tokenizer, family, **settings).train(_always_share if ON_GPU else None)
+
+    assert "shared prefixes computed once" in job.engine["reason"], job.notes
+    assert sum(job.curve("computed_tokens")) < 0.6 * sum(job.curve("tokens"))
+
+
+def test_the_kernel_is_tried_at_every_width_of_head_that_a_family_has():
+    tried = in_process(_widths_tried, PACKED)
+
+    assert tried.pop("gemma4") == {32, 64}
+    assert all(widths in ({16}, {32}) for widths in tried.values()), tried
 
 
 def test_in_bf16_the_check_passes_right_sharing_and_catches_wrong_positions():
@@ -274,6 +292,26 @@ def _restart_positions():
         return replace(batch, positions=np.concatenate([np.arange(n) for n in np.diff(batch.bounds)]))
 
     packed.pack = restarting
+
+
+def _widths_tried(families):
+    import torch
+    from families import tiny_config
+
+    from tuneloft.worker.engine.packed import attention
+    from tuneloft.worker.engine.shortcut_checks import check_shared_attention
+
+    attend, tried = attention.attend, {family: set() for family in families}
+
+    def noting(query, *rest):
+        tried[family].add(query.shape[2])
+        return attend(query, *rest)
+
+    attention.attend = noting
+    for family in families:
+        model = SimpleNamespace(config=tiny_config(family), device=torch.device("cpu"))
+        check_shared_attention(model, torch.float32)
+    return tried
 
 
 def _refusal_of_a_lost_gradient():

@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from ....models.packing import WIDEST_FLASH_HEAD
 from ..interface import UnsuitableError
 from .shared_keys import SharedKeys
 
 CAUSAL = 1
-WIDEST_FLASH_HEAD = 256
 
 
 def attend(

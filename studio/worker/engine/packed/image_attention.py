@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from ....models.packing import WIDEST_FLASH_HEAD
 from ..interface import UnsuitableError
-from .attention import WIDEST_FLASH_HEAD
 from .shared_keys import SharedKeys
 
 
