@@ -283,14 +283,16 @@ def _tiled_activations(setup: Setup) -> float:
     return each * standing * tokens + max(layer, _head(setup) + each * 2 * shape.hidden * tokens)
 
 
-def _whole_row_numbers(shape: ModelShape, queries: float) -> float:
+def _whole_row_numbers(setup: Setup, queries: float) -> float:
     """What a layer's attention holds for each token of its whole rows, with so many `queries` spelt out."""
-    return 6 * shape.key_width + 2 * shape.query_width + 12 * queries
+    # Without bf16, the kernel also needs a copy of the keys and values for every query head.
+    each = 6 if setup.has_flash else 12
+    return 6 * setup.shape.key_width + 2 * setup.shape.query_width + each * queries
 
 
 def _whole_rows(setup: Setup) -> float:
     """With the states from which several rows predict."""
-    each = _whole_row_numbers(setup.shape, max(setup.whole_row_queries, default=0))
+    each = _whole_row_numbers(setup, max(setup.whole_row_queries, default=0))
     each += 3 * setup.trained_share * setup.shape.hidden
     return _SLACK * setup.width * each * setup.repeated_tokens
 
@@ -327,7 +329,7 @@ def step_seconds(setup: Setup, steps: list[list[int]], sharing: Sequence[SharedR
     per_token += 2 * setup.offloaded_layers * shape.hidden * setup.width / _RAM_SPEED
     # Whole rows are gathered in each pass, and their gradients summed: about three trips through memory.
     spelt_out = sum(setup.whole_row_queries) / shape.layers
-    gathered = 3 * layer_passes * shape.layers * setup.width * _whole_row_numbers(shape, spelt_out)
+    gathered = 3 * layer_passes * shape.layers * setup.width * _whole_row_numbers(setup, spelt_out)
     gathering = gathered / speed.bytes_per_second
     per_trained_token = passes * 2 * shape.head_weights / flops
     # Grouped products read the experts as they lie.

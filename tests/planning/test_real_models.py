@@ -78,7 +78,7 @@ def test_heads_that_are_too_wide_for_flash_cost_more_where_prefixes_are_shared(s
     assert gemma.census.without_flash == (16 * 512,) * 5
     assert shapes["Qwen3.5-4B"].census.without_flash == ()
     assert wide.saved_share == usual.saved_share > 0.8
-    assert wide.peak_bytes > usual.peak_bytes + GIB
+    assert wide.peak_bytes > usual.peak_bytes + GIB / 2
     assert wide.step_seconds > usual.step_seconds
 
 
