@@ -95,7 +95,7 @@ class Setup:
 
     @property
     def has_flash(self) -> bool:
-        """Whether attention takes a shared prefix's keys without its queries."""
+        """Whether the flash kernel runs here. `whole_row_queries` has the layers that it does not take."""
         return has_bf16_kernels(self.device, self.precision)
 
     @property
