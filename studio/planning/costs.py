@@ -46,6 +46,8 @@ _RAM_SPEED = 2e10
 _FP8_SPEED = 1.55
 # The small kernels that sharing adds to each layer.
 _GATHER_SECONDS = 7e-5
+# Numbers written for each of a spelt-out query's: its result, the gradients and their 32-bit sums.
+_SPELT_OUT_COPIES = 12
 
 
 @dataclass(frozen=True)
@@ -283,16 +285,16 @@ def _tiled_activations(setup: Setup) -> float:
     return each * standing * tokens + max(layer, _head(setup) + each * 2 * shape.hidden * tokens)
 
 
-def _whole_row_numbers(setup: Setup, queries: float) -> float:
-    """What a layer's attention holds for each token of its whole rows, with so many `queries` spelt out."""
-    # Without bf16, the kernel also needs a copy of the keys and values for every query head.
-    each = 6 if setup.has_flash else 12
-    return 6 * setup.shape.key_width + 2 * setup.shape.query_width + each * queries
+def _whole_row_numbers(shape: ModelShape, for_queries: float) -> float:
+    """What a layer's attention needs for each token of its whole rows, with that for spelt-out queries."""
+    return 6 * shape.key_width + 2 * shape.query_width + for_queries
 
 
 def _whole_rows(setup: Setup) -> float:
     """With the states from which several rows predict."""
-    each = _whole_row_numbers(setup, max(setup.whole_row_queries, default=0))
+    # Without bf16, the kernel also holds a copy of the keys and values for every query head.
+    held = 6 if setup.has_flash else 12
+    each = _whole_row_numbers(setup.shape, held * max(setup.whole_row_queries, default=0))
     each += 3 * setup.trained_share * setup.shape.hidden
     return _SLACK * setup.width * each * setup.repeated_tokens
 
@@ -329,8 +331,8 @@ def step_seconds(setup: Setup, steps: list[list[int]], sharing: Sequence[SharedR
     per_token += 2 * setup.offloaded_layers * shape.hidden * setup.width / _RAM_SPEED
     # Whole rows are gathered in each pass, and their gradients summed: about three trips through memory.
     spelt_out = sum(setup.whole_row_queries) / shape.layers
-    gathered = 3 * layer_passes * shape.layers * setup.width * _whole_row_numbers(setup, spelt_out)
-    gathering = gathered / speed.bytes_per_second
+    gathered = shape.layers * setup.width * _whole_row_numbers(shape, _SPELT_OUT_COPIES * spelt_out)
+    gathering = 3 * layer_passes * gathered / speed.bytes_per_second
     per_trained_token = passes * 2 * shape.head_weights / flops
     # Grouped products read the experts as they lie.
     converted = shape.dense_weights if packed and setup.method != "full" else shape.layer_weights

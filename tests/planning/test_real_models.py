@@ -82,6 +82,17 @@ def test_heads_that_are_too_wide_for_flash_cost_more_where_prefixes_are_shared(s
     assert wide.step_seconds > usual.step_seconds
 
 
+def test_a_short_prefix_does_not_repay_sharing_with_wide_heads(shapes, tmp_path):
+    """As with Dolly's rows, where an H200 gained 0.3% by it."""
+    gemma = shapes["gemma-4-E2B"]
+    narrow = replace(gemma, counted=replace(gemma.census, without_flash=()))
+    rows = with_prefix(tmp_path, 26, own=180)
+    wide, usual = (make_plan(replace(rows, shape=shape)).execution for shape in (gemma, narrow))
+
+    assert usual.shares_prefixes
+    assert not wide.shares_prefixes
+
+
 def test_adapters_on_the_experts_are_planned_for(shapes):
     plain, with_experts = (
         make_plan(work(shape=shapes["gpt-oss-20b"], token_budget=4096, train_experts=wish)).execution.memory

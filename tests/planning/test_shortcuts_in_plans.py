@@ -14,11 +14,11 @@ def pairs(count, prompt=100, answer=10):
     return [np.array([n] * prompt + [side] * answer) for side in (-1, -2) for n in range(count)]
 
 
-def with_prefix(folder, length, card="h100", **settings):
-    """Rows of 30 tokens of their own, after a prefix."""
+def with_prefix(folder, length, card="h100", own=30, **settings):
+    """Rows with tokens of their own, after a prefix."""
     with TokenWriter(folder) as writer:
         for row in range(200):
-            writer.add([*range(length), *[1000 + row] * 30], [True] * (length + 30))
+            writer.add([*range(length), *[1000 + row] * own], [True] * (length + own))
     tokens = TokenFile(folder)
     usual = work(card, batch_size=16, max_steps=12, **settings)
     return replace(usual, tokens=tokens, lengths=tokens.lengths, held_out_lengths=tokens.lengths[:5])
